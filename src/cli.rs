@@ -99,7 +99,7 @@ pub struct Wait {
     #[arg(value_name = "FOR")]
     pub awaited: Awaited,
     /// kube-proxy's metricsBindAddress
-    #[arg(long, value_name = "ADDRESS", default_value_t = crate::kube_proxy::METRICS)]
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:10249")]
     pub metrics_address: std::net::SocketAddr,
     #[command(flatten)]
     pub state: State,
@@ -170,4 +170,13 @@ pub struct Query {
 
 fn service_key(text: &str) -> Result<ServiceKey, &'static str> {
     ServiceKey::parse(text).ok_or("expected NAMESPACE/NAME in lower case, such as kube-system/kube-dns")
+}
+
+/// As the kubelet makes it: the host name unless one is given, in lower case.
+pub fn node_name(given: Option<&str>) -> anyhow::Result<String> {
+    let name = match given.filter(|name| !name.is_empty()) {
+        Some(name) => name.to_owned(),
+        None => nix::unistd::gethostname()?.to_string_lossy().into_owned(),
+    };
+    Ok(name.trim().to_lowercase())
 }

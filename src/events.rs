@@ -1,14 +1,15 @@
-//! Turns problems into Events, at a rate that thousands of nodes can keep up together.
+//! The part that turns problems into Events, at a rate that thousands of nodes can keep up together.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use portolan_common::model::{Kind, ObjectRef};
 use portolan_common::source::{Api, ApiError, Source};
 
-use crate::daemon::Daemon;
-use crate::report::Problems;
-use crate::settings::restart_needed;
+use crate::gather::Inspector;
+use crate::part::{self, Switch, Tasks};
+use crate::state::{ConfigFileState, ProblemCount, Publisher, Subscriber};
 
 const PERIOD: Duration = Duration::from_secs(5);
 /// The API server forgets an Event after an hour.
@@ -17,23 +18,37 @@ const REPEAT: Duration = Duration::from_secs(3600);
 const BURST: u32 = 10;
 const REFILL: Duration = Duration::from_secs(300);
 
+pub struct Handles {
+    pub node_name: String,
+    pub source: Arc<Source>,
+    pub inspector: Inspector,
+    pub config_file: Subscriber<ConfigFileState>,
+    pub problem_count: Publisher<ProblemCount>,
+}
+
+pub fn spawn(tasks: &mut Tasks, handles: Handles) -> Switch {
+    let (switch, mut switched) = part::switch();
+    tasks.spawn(async move {
+        loop {
+            switched.while_on(report(&handles)).await?;
+        }
+    });
+    switch
+}
+
 /// Also counts the problems, for the metrics. Returns only with an error.
-pub async fn report(daemon: &Daemon) -> anyhow::Result<()> {
-    let node = ObjectRef { kind: Kind::Node, name: daemon.node_name.as_str().into() };
+async fn report(Handles { node_name, source, inspector, config_file, problem_count }: &Handles) -> anyhow::Result<()> {
+    let node = ObjectRef { kind: Kind::Node, name: node_name.as_str().into() };
     let (mut about_node, mut about_objects) = (Reporter::default(), Reporter::default());
     loop {
         tokio::time::sleep(PERIOD.mul_f64(rand::random_range(0.5..1.5))).await;
-        let problems = Problems::gather(daemon).await?.objects;
-        let notes = daemon.status.note(|notes| {
-            notes.problems = problems.len();
-            notes.clone()
-        });
-        let Source::Api(api) = &*daemon.source else { continue };
-        let restart = (!notes.needs_restart.is_empty()).then(|| restart_needed(&notes.needs_restart));
-        let own = [("InvalidConfig", notes.config_fault), ("RestartNeeded", restart)];
+        let problems = inspector.problems().await?.objects;
+        problem_count.set(ProblemCount(problems.len()));
+        let Source::Api(api) = &**source else { continue };
+        let own = config_file.read(|it| [("InvalidConfig", it.fault.clone()), ("RestartNeeded", it.restart_warning())]);
         let own = own.into_iter().filter_map(|(reason, note)| Some((node.clone(), reason, note?)));
         about_node.send(api, own.collect()).await;
-        about_objects.send(api, problems.into_iter().map(|(id, cause)| (id, "NotFullyServed", cause)).collect()).await;
+        about_objects.send(api, problems.into_iter().map(|it| (it.object, "NotFullyServed", it.cause)).collect()).await;
     }
 }
 

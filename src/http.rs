@@ -17,10 +17,6 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::AbortHandle;
 
-use crate::listeners::{Entry, Listeners, Wildcard};
-
-/// How often a busy port is tried again.
-pub const RETRY: Duration = Duration::from_secs(1);
 /// For each listener. One more ends the oldest, so idle connections cannot keep the kubelet's probe out.
 const MAX_CONNECTIONS: usize = 256;
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -42,38 +38,12 @@ pub fn text(status: StatusCode, body: String) -> Response {
     respond(status, "text/plain; charset=utf-8", body)
 }
 
-pub struct Listener {
-    socket: TcpListener,
-    _entry: Entry,
-}
-
-impl Listener {
-    pub fn open(listeners: &Listeners, address: SocketAddr, wildcard: Wildcard) -> io::Result<Self> {
-        let (socket, _entry) = listeners.tcp(address, wildcard)?;
-        Ok(Self { socket: TcpListener::from_std(socket)?, _entry })
-    }
-
-    /// A busy port is never fatal: kube-proxy holds ours for as long as a migration takes.
-    pub async fn open_when_free(listeners: &Listeners, address: SocketAddr, purpose: &str) -> Self {
-        let mut told = false;
-        loop {
-            match Self::open(listeners, address, Wildcard::BothFamilies) {
-                Ok(listener) => return listener,
-                Err(error) if !std::mem::replace(&mut told, true) => {
-                    tracing::warn!("cannot serve {purpose} on {address}, trying again: {error}");
-                }
-                Err(_) => tokio::time::sleep(RETRY).await,
-            }
-        }
-    }
-}
-
 /// Answers by path until it is dropped. Requests that have arrived by then are still answered.
-pub async fn serve(listener: Listener, answer: impl Fn(&str) -> Response + Send + Sync + 'static) {
+pub async fn serve(listener: TcpListener, answer: impl Fn(&str) -> Response + Send + Sync + 'static) {
     let answer = Arc::new(answer);
     let mut oldest_first = VecDeque::<AbortHandle>::new();
     loop {
-        let Ok((stream, _)) = listener.socket.accept().await else {
+        let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_PAUSE).await;
             continue;
         };

@@ -2,13 +2,17 @@
 
 mod cli;
 mod control;
+mod control_part;
 mod daemon;
 mod demo;
 mod dns;
 mod doctor;
 mod events;
+mod explain;
+mod gather;
 mod health;
 mod http;
+mod http_listener;
 mod import;
 mod kube_proxy;
 mod listeners;
@@ -16,23 +20,29 @@ mod logging;
 mod memory;
 mod metrics;
 mod node_steps;
+mod output;
+mod part;
+mod policies;
+mod probe;
+mod process;
+mod proxy;
 mod reconcile;
 mod report;
+mod run;
+mod serve;
 mod settings;
 mod snapshot;
+mod state;
 mod state_dir;
 mod status;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::Context;
 use clap::{CommandFactory, Parser};
 use portolan_common::config::Config;
 
 use crate::cli::{Cli, Command};
-use crate::control::Request;
-use crate::report::{Explanation, StatusReport};
+use crate::output::print;
 
 fn main() -> ExitCode {
     match execute(Cli::parse().command) {
@@ -46,15 +56,10 @@ fn main() -> ExitCode {
 
 fn execute(command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Run(arguments) => daemon::main(arguments),
+        Command::Run(arguments) => run::main(&arguments),
         Command::Demo { once } => demo::main(once),
-        Command::Status(query) => {
-            report::print(&control::ask::<StatusReport>(&query.state.state_dir, &Request::Status)?, query.output)
-        }
-        Command::Explain { service, query } => {
-            let request = Request::Explain { service };
-            report::print(&control::ask::<Explanation>(&query.state.state_dir, &request)?, query.output)
-        }
+        Command::Status(query) => status::main(&query),
+        Command::Explain { service, query } => explain::main(service, &query),
         Command::Doctor(arguments) => doctor::main(&arguments),
         Command::Check { file } => {
             Config::load(&file)?;
@@ -63,22 +68,14 @@ fn execute(command: Command) -> anyhow::Result<()> {
         }
         Command::Cleanup(state) => node_steps::clean_up(&state.state_dir),
         Command::Prepare(arguments) => node_steps::prepare(&arguments),
-        Command::Probe { probe, socket } => health::probe::ask(probe, &socket),
+        Command::Probe { probe, socket } => probe::main(probe, &socket),
         Command::Wait(arguments) => node_steps::wait(&arguments),
-        Command::Import(arguments) => print(import::main(&arguments)?.as_bytes()),
-        Command::Schema => print(Config::schema().as_bytes()),
+        Command::Import(arguments) => print(import::main(&arguments)?),
+        Command::Schema => print(Config::schema()),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "portolan", &mut script);
             print(&script)
         }
-    }
-}
-
-/// A reader that has seen enough, such as `head`, is no failure.
-fn print(output: &[u8]) -> anyhow::Result<()> {
-    match io::stdout().write_all(output) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        outcome => outcome.context("cannot write to standard output"),
     }
 }

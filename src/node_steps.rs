@@ -8,10 +8,12 @@ use portolan_common::config::{Config, LogConfig};
 
 use crate::cli::{Awaited, Prepare, Wait};
 use crate::control::{self, Request};
+use crate::kube_proxy;
+use crate::logging;
+use crate::process::{block_on, stop_signal};
 use crate::report::StatusReport;
 use crate::settings::ConfigFile;
 use crate::state_dir::StateDir;
-use crate::{kube_proxy, logging};
 
 const POLL: Duration = Duration::from_millis(250);
 
@@ -52,9 +54,10 @@ pub fn wait(Wait { awaited, metrics_address, state }: &Wait) -> anyhow::Result<(
     };
     // A step that is stopped must not count as done, or the next one would run.
     let stopped = block_on(async {
+        let stop = stop_signal()?;
         tokio::select! {
-            () = wait => Ok(false),
-            signalled = crate::daemon::stop_signal() => signalled.map(|()| true),
+            () = wait => anyhow::Ok(false),
+            () = stop => Ok(true),
         }
     })??;
     anyhow::ensure!(!stopped || *awaited == Awaited::Forever, "stopped while waiting");
@@ -76,8 +79,4 @@ pub fn clean_up(state_dir: &Path) -> anyhow::Result<()> {
     remove().context("the clean-up is incomplete")?;
     println!("Portolan's rules and routes are gone.");
     Ok(())
-}
-
-fn block_on<T>(work: impl Future<Output = T>) -> std::io::Result<T> {
-    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work))
 }

@@ -1,17 +1,20 @@
-//! When the state file is written, and when it is used.
+//! The part that decides when the state file is written, and when it is served.
 
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use portolan_common::cache::SharedView;
-use portolan_common::source::{Api, Source};
+use portolan_common::source::Source;
 use portolan_common::state_file::{self, Owner, StateError};
+use tokio::sync::oneshot;
 
-use crate::daemon::Daemon;
-use crate::status::Status;
+use crate::part::{self, Switch, Switched, Tasks};
+use crate::reconcile;
+use crate::state::{CacheState, Publisher, StateFileState, Subscriber, unix_time};
+use crate::state_dir::StateDir;
 
 const FILE: &str = "cluster.state";
 /// A live view is always better, and usually comes sooner than this.
@@ -22,39 +25,64 @@ const BYTES_PER_SECOND: u64 = 256 << 10;
 /// A quiet cluster is saved again this often, so that its file does not grow too old.
 const REFRESH: Duration = Duration::from_secs(600);
 const AFTER_FAILURE: Duration = Duration::from_secs(10);
-/// How long an exit waits for the last save.
+/// How long an exit or a handover waits for the last save.
 const LAST_SAVE: Duration = Duration::from_secs(3);
 
-pub fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
+pub struct Handles {
+    pub node_name: String,
+    /// Zero switches the file off.
+    pub max_age: Duration,
+    pub state_dir: StateDir,
+    pub source: Arc<Source>,
+    pub view: SharedView,
+    pub cache: Subscriber<CacheState>,
+    pub reconciler: reconcile::Handle,
+    pub state: Publisher<StateFileState>,
 }
 
-/// `None` if there is to be no state file. Manifests are on disk already.
-fn place(daemon: &Daemon) -> Option<(&Api, PathBuf, Owner)> {
-    let Source::Api(api) = &*daemon.source else { return None };
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned();
-    let owner = Owner { node: daemon.node_name.clone(), cluster: api.cluster_id(), boot };
-    (!daemon.config().state.max_age.0.is_zero()).then(|| (&**api, daemon.state_dir.path().join(FILE), owner))
+/// The switch is for saving. Switching it off saves once more.
+pub fn spawn(tasks: &mut Tasks, handles: Handles) -> Switch {
+    let (switch, switched) = part::switch();
+    // Manifests are on disk already.
+    if let (Source::Api(api), false) = (&*handles.source, handles.max_age.is_zero()) {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned();
+        let owner = Owner { node: handles.node_name.clone(), cluster: api.cluster_id(), boot };
+        let file = Arc::new(StateFile { path: handles.state_dir.path().join(FILE), owner, handles });
+        tasks.spawn(restore_if_late(file.clone()));
+        tasks.spawn(save_while_on(file, switched));
+    }
+    switch
+}
+
+struct StateFile {
+    path: PathBuf,
+    owner: Owner,
+    handles: Handles,
 }
 
 /// Learns the API servers from the state file at once, and serves its view if no live one comes in time.
-pub async fn restore_if_late(daemon: &Daemon) -> Option<()> {
-    let (api, path, owner) = place(daemon)?;
-    let (deadline, max_age) = (tokio::time::Instant::now() + WAIT_FOR_LIVE, daemon.config().state.max_age.0);
-    let (header, path, owner) = tokio::task::spawn_blocking(move || {
-        Some((usable(&path, state_file::check(&path, &owner, unix_time(), max_age))?, path, owner))
-    })
-    .await
-    .ok()??;
-    if !daemon.writer.is_live() {
+async fn restore_if_late(file: Arc<StateFile>) -> anyhow::Result<()> {
+    let Handles { source, cache, reconciler, .. } = &file.handles;
+    let deadline = tokio::time::Instant::now() + WAIT_FOR_LIVE;
+    let Some(header) = read(&file, state_file::check).await? else { return Ok(()) };
+    if let (Source::Api(api), false) = (&**source, cache.read(|cache| cache.live)) {
         api.learn_servers(&header.api_servers);
     }
-    tokio::time::timeout_at(deadline, daemon.writer.live()).await.err()?;
-    let load = move || usable(&path, state_file::load(&path, &owner, unix_time(), max_age));
-    let (header, view) = tokio::task::spawn_blocking(load).await.ok()??;
-    daemon.status.note(|notes| notes.restored_from = Some(header.current_at));
-    daemon.writer.restore(view);
-    Some(())
+    if tokio::time::timeout_at(deadline, cache.wait_for(|cache| cache.live)).await.is_err()
+        && let Some((header, view)) = read(&file, state_file::load).await?
+    {
+        reconciler.restore(view, header.current_at);
+    }
+    Ok(())
+}
+
+async fn read<T: Send + 'static>(
+    file: &Arc<StateFile>,
+    read: fn(&Path, &Owner, u64, Duration) -> Result<T, StateError>,
+) -> anyhow::Result<Option<T>> {
+    let file = file.clone();
+    let work = move || usable(&file.path, read(&file.path, &file.owner, unix_time(), file.handles.max_age));
+    Ok(tokio::task::spawn_blocking(work).await?)
 }
 
 fn usable<T>(path: &Path, outcome: Result<T, StateError>) -> Option<T> {
@@ -70,40 +98,24 @@ fn usable<T>(path: &Path, outcome: Result<T, StateError>) -> Option<T> {
     None
 }
 
-/// Saves the published view on a thread of its own, and once more when it is dropped.
-pub struct Saver {
-    stop: mpsc::Sender<()>,
-    stopped: mpsc::Receiver<()>,
-}
-
-impl Saver {
-    pub fn start(daemon: &Daemon) -> io::Result<Option<Self>> {
-        let Some((_, path, owner)) = place(daemon) else { return Ok(None) };
-        let ((stop, stopping), (running, stopped)) = (mpsc::channel(), mpsc::channel());
-        let (view, source, status) = (daemon.view.clone(), daemon.source.clone(), daemon.status.clone());
-        std::thread::Builder::new().name("state-file".into()).spawn(move || {
-            keep_saving(&path, &owner, &view, &source, &status, &stopping);
+/// Saves the published view, on a thread of its own.
+async fn save_while_on(file: Arc<StateFile>, mut switched: Switched) -> anyhow::Result<()> {
+    loop {
+        let ((stop, stopping), (running, stopped)) = (mpsc::channel(), oneshot::channel::<()>());
+        let file = file.clone();
+        let save = move || {
+            keep_saving(&file, &stopping);
             drop(running);
-        })?;
-        Ok(Some(Self { stop, stopped }))
+        };
+        let start = async { Ok(std::thread::Builder::new().name("state-file".into()).spawn(save).map(drop)?) };
+        let _stopping = switched.while_on(start).await?;
+        let _ = stop.send(());
+        let _ = tokio::time::timeout(LAST_SAVE, stopped).await;
     }
 }
 
-impl Drop for Saver {
-    fn drop(&mut self) {
-        let _ = self.stop.send(());
-        let _ = self.stopped.recv_timeout(LAST_SAVE);
-    }
-}
-
-fn keep_saving(
-    path: &Path,
-    owner: &Owner,
-    view: &SharedView,
-    source: &Source,
-    status: &Status,
-    stopping: &mpsc::Receiver<()>,
-) {
+fn keep_saving(StateFile { path, owner, handles }: &StateFile, stopping: &mpsc::Receiver<()>) {
+    let Handles { source, view, state, .. } = handles;
     let (mut saved, mut saved_at) = (Weak::new(), Instant::now());
     let mut pause = SHORTEST_INTERVAL;
     loop {
@@ -123,7 +135,7 @@ fn keep_saving(
                     Some(format!("cannot write the state file {path:?}: {error}"))
                 }
             };
-            if status.note(|notes| std::mem::replace(&mut notes.state_file_fault, fault.clone())) != fault {
+            if state.set(StateFileState { fault: fault.clone() }) {
                 fault.inspect(|fault| tracing::warn!("{fault}; serving goes on"));
             }
         }

@@ -8,6 +8,7 @@ use anyhow::Context;
 
 const LOCK: &str = "writer.lock";
 
+#[derive(Clone)]
 pub struct StateDir(PathBuf);
 
 /// A decision that needed the API server, kept for a start without one. Its file exists if the answer was yes.

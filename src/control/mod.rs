@@ -12,9 +12,9 @@ use portolan_common::model::ServiceKey;
 use serde::{Deserialize, Serialize};
 
 pub use client::{ask, connect};
-pub use server::{listen, serve};
+pub use server::{listen, read_request, reply};
 
-const SOCKET: &str = "control.sock";
+pub const SOCKET: &str = "control.sock";
 
 /// Daemons of different versions meet in an upgrade, so these keep their form.
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,50 +1,17 @@
-//! Answers on the control socket.
+//! The daemon's end of its sockets.
 
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::time::Duration;
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
-use super::{Request, SOCKET, short_path};
-use crate::daemon::Daemon;
-use crate::doctor::Facts;
-use crate::report::{Explanation, StatusReport};
+use super::{Request, short_path};
 
-const MAX_CLIENTS: usize = 16;
 const MAX_REQUEST: u64 = 4096;
-const DEADLINE: Duration = Duration::from_secs(25);
-const RETRY: Duration = Duration::from_secs(1);
-
-/// Serves until a successor asks to take over, and gives its connection.
-pub async fn serve(daemon: &Daemon) -> UnixStream {
-    let mut told = false;
-    let listener = loop {
-        match listen(&daemon.state_dir.path().join(SOCKET)) {
-            Ok(listener) => break listener,
-            Err(error) if !std::mem::replace(&mut told, true) => {
-                tracing::warn!("cannot open the control socket, trying again: {error}");
-            }
-            Err(_) => tokio::time::sleep(RETRY).await,
-        }
-    };
-    let mut clients = FuturesUnordered::new();
-    loop {
-        tokio::select! {
-            accepted = listener.accept(), if clients.len() < MAX_CLIENTS => match accepted {
-                Ok((stream, _)) => clients.push(tokio::time::timeout(DEADLINE, answer(daemon, stream))),
-                Err(_) => tokio::time::sleep(RETRY).await,
-            },
-            Some(outcome) = clients.next() => if let Ok(Ok(Some(successor))) = outcome { return successor },
-        }
-    }
-}
 
 /// It is moved into place, so that it is never there with a looser mode, and replaces a predecessor's in one step.
 pub fn listen(path: &Path) -> io::Result<UnixListener> {
@@ -59,23 +26,21 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-async fn answer(daemon: &Daemon, mut stream: UnixStream) -> io::Result<Option<UnixStream>> {
+/// Only root and the daemon's owner are heard. A request that this version does not know is told so.
+pub async fn read_request(stream: &mut UnixStream) -> io::Result<Request> {
     if ![0, nix::unistd::geteuid().as_raw()].contains(&stream.peer_cred()?.uid()) {
-        return Ok(None);
+        return Err(io::ErrorKind::PermissionDenied.into());
     }
     let mut line = String::new();
-    BufReader::new((&mut stream).take(MAX_REQUEST)).read_line(&mut line).await?;
-    let reply = match serde_json::from_str(&line) {
-        Ok(Request::TakeOver) => return Ok(Some(stream)),
-        Ok(Request::Status) => encode(StatusReport::gather(daemon).await),
-        Ok(Request::Explain { service }) => encode(Explanation::gather(daemon, service).await),
-        Ok(Request::Facts) => encode(Facts::gather(daemon).await),
-        Err(error) => encode::<()>(Err(anyhow::anyhow!("the daemon does not know this request: {error}"))),
-    };
-    stream.write_all(&reply?).await?;
-    Ok(None)
+    BufReader::new((&mut *stream).take(MAX_REQUEST)).read_line(&mut line).await?;
+    let request = serde_json::from_str(&line);
+    if let Err(error) = &request {
+        reply::<()>(stream, Err(anyhow::anyhow!("the daemon does not know this request: {error}"))).await?;
+    }
+    Ok(request?)
 }
 
-fn encode<T: Serialize>(reply: anyhow::Result<T>) -> serde_json::Result<Vec<u8>> {
-    serde_json::to_vec(&reply.map_err(|error| format!("{error:#}")))
+pub async fn reply<T: Serialize>(stream: &mut UnixStream, reply: anyhow::Result<T>) -> io::Result<()> {
+    let bytes = serde_json::to_vec(&reply.map_err(|error| format!("{error:#}")))?;
+    stream.write_all(&bytes).await
 }

@@ -1,171 +1,195 @@
-//! Wires the daemon's parts together, and runs them until a signal comes.
+//! Wiring only: makes each part, hands it its handles, and waits for a signal or for a part that fails.
 
-mod consent;
 mod handover;
-mod migration;
 mod term;
 
 use std::sync::Arc;
 
-use anyhow::Context;
-use futures_util::future::OptionFuture;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use portolan_common::cache::SharedView;
-use portolan_common::config::{Config, LogConfig, LogFormat};
-use portolan_common::source::{Api, ManifestFolder, Source};
-use portolan_dnsd::{Offline, Server};
+use portolan_common::config::Config;
+use portolan_common::source::Source;
+use portolan_dnsd::Server;
 use portolan_proxy::Leftovers;
 use tokio::net::UnixListener;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{mpsc, watch};
 
-use crate::health::node::NodeHealth;
-use crate::health::probe;
+use crate::control_part as control;
+use crate::gather::{Inspector, StatusSources};
 use crate::listeners::Listeners;
-use crate::reconcile::{self, Writer};
+use crate::part::{Switch, Tasks};
 use crate::settings::ConfigFile;
+use crate::state::{ConfigFileState, Published, Publisher, Readiness};
 use crate::state_dir::StateDir;
-use crate::status::Status;
-use crate::{cli, logging, memory, settings, snapshot};
-
-/// Pages or runs of events that may wait for the writer. Beyond that the sources stop reading.
-const FEED_CAPACITY: usize = 16;
-
-pub fn main(arguments: cli::Run) -> anyhow::Result<()> {
-    let config_file = arguments.config.as_deref().map(|path| ConfigFile::new(path, &arguments.state.state_dir));
-    let (config, fault) = config_file.as_ref().map(|file| file.load(dns_can_start)).transpose()?.unwrap_or_default();
-    let format = match arguments.log_format {
-        Some(cli::Format::Text) => LogFormat::Text,
-        Some(cli::Format::Json) => LogFormat::Json,
-        None => config.log.format,
-    };
-    logging::start(&LogConfig { format, level: config.log.level });
-    fault.as_ref().inspect(|fault| tracing::error!("starting with the last good settings: {fault}"));
-    let status = Status::default();
-    status.note(|notes| notes.config_fault = fault);
-    let node_name = node_name(arguments.node_name.as_deref())?;
-    until_signal(async {
-        let source = match &arguments.manifests {
-            Some(path) => ManifestFolder::open(path, &node_name)
-                .map(Source::Manifests)
-                .with_context(|| format!("cannot read the manifests in {path:?}"))?,
-            None => {
-                Source::Api(Box::new(Api::new(arguments.kubeconfig.as_deref(), &config.api_servers, &node_name).await?))
-            }
-        };
-        let state_dir = StateDir::open(&arguments.state.state_dir)?;
-        tracing::info!(node = ?node_name, "Portolan {} is starting", env!("CARGO_PKG_VERSION"));
-        let probes = arguments.probe_socket.as_deref().map(probe::listen).transpose()?;
-        let leftovers = Leftovers::Remove;
-        run(Setup { config, config_file, probes, node_name, source, state_dir, leftovers, status }).await
-    })
-}
-
-fn dns_can_start(config: &Config) -> Result<(), String> {
-    config.dns.enabled.then(|| Offline::new(config)).transpose().map(drop).map_err(|error| error.to_string())
-}
-
-/// As the kubelet makes it: the host name unless one is given, in lower case.
-pub fn node_name(given: Option<&str>) -> anyhow::Result<String> {
-    let name = match given.filter(|name| !name.is_empty()) {
-        Some(name) => name.to_owned(),
-        None => nix::unistd::gethostname()?.to_string_lossy().into_owned(),
-    };
-    Ok(name.trim().to_lowercase())
-}
-
-/// Runs `work` on the control thread. SIGTERM and SIGINT end it at once, and successfully: every kernel write is
-/// whole or undone, and the rules are meant to stay.
-pub fn until_signal(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    memory::configure();
-    // DNS and userspace mode need thousands of descriptors, and the usual soft limit is 1,024.
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
-    // A daemon that has lost a thread must not limp on. Once it ends, DNS fails over and the kubelet restarts it.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        std::process::abort();
-    }));
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(async {
-        tokio::select! {
-            // The handlers are in place before the work begins.
-            biased;
-            signalled = stop_signal() => signalled?,
-            outcome = work => return outcome,
-        }
-        tracing::info!("stopping; the Service rules stay in place");
-        Ok(())
-    });
-    runtime.shutdown_background();
-    outcome
-}
-
-pub async fn stop_signal() -> std::io::Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    tokio::select! {
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
-    }
-}
+use crate::{dns, events, kube_proxy, proxy, reconcile, serve, settings, snapshot};
 
 pub struct Setup {
     pub config: Config,
     /// Followed while the daemon runs.
     pub config_file: Option<ConfigFile>,
+    /// What is wrong with that file, if `config` has its last good settings.
+    pub config_fault: Option<String>,
     pub probes: Option<UnixListener>,
     pub node_name: String,
     pub source: Source,
     pub state_dir: StateDir,
     pub leftovers: Leftovers,
-    pub status: Status,
 }
 
-/// What lasts as long as the process. What only the node's leading daemon runs is in `term`.
 pub struct Daemon {
-    /// The settings in force.
-    pub config: watch::Sender<Arc<Config>>,
-    pub node_name: String,
-    pub source: Arc<Source>,
-    pub state_dir: StateDir,
-    pub leftovers: Leftovers,
-    pub status: Status,
-    pub view: SharedView,
-    pub writer: reconcile::Handle,
-    pub listeners: Listeners,
-    pub dns: Option<Arc<Server>>,
+    tasks: Tasks,
+    readiness: Readiness,
+    state_file: Switch,
 }
 
 impl Daemon {
-    pub fn config(&self) -> Arc<Config> {
-        self.config.borrow().clone()
+    /// The parts begin to run when the caller next waits.
+    pub fn start(setup: Setup) -> anyhow::Result<Self> {
+        let Setup { config, config_file, config_fault, probes, node_name, source, state_dir, leftovers } = setup;
+        let (source, view, listeners) = (Arc::new(source), SharedView::default(), Listeners::default());
+        let server = config.dns.enabled.then(|| Server::start(&config, view.clone())).transpose()?.map(Arc::new);
+
+        // Each of these channels goes to the one part that writes it.
+        let config = Publisher::new(Arc::new(config));
+        let config_file_state = Publisher::new(ConfigFileState { fault: config_fault, needs_restart: Vec::new() });
+        let (cache_state, place) = (Publisher::default(), Publisher::default());
+        let (proxy_state, health_checks) = (Publisher::default(), Publisher::default());
+        let (dns_state, state_file_state) = (Publisher::default(), Publisher::default());
+        let (problem_count, leadership) = (Publisher::default(), Publisher::default());
+
+        let readiness = Readiness::default();
+        let published = Published {
+            readiness: readiness.clone(),
+            config: config.subscribe(),
+            config_file: config_file_state.subscribe(),
+            cache: cache_state.subscribe(),
+            proxy: proxy_state.subscribe(),
+            dns: dns_state.subscribe(),
+            state_file: state_file_state.subscribe(),
+            problems: problem_count.subscribe(),
+        };
+        let (wanted_place, wanted_health_checks) = (place.subscribe(), health_checks.subscribe());
+        let mut tasks = Tasks::new();
+
+        let handles = reconcile::Handles {
+            source: source.clone(),
+            config: published.config.clone(),
+            proxy: published.proxy.clone(),
+            view: view.clone(),
+            state: cache_state,
+            place,
+            condition: readiness.register("the cache"),
+        };
+        let reconciler = reconcile::spawn(&mut tasks, handles);
+
+        let handles = proxy::Handles {
+            config: published.config.clone(),
+            leadership: leadership.subscribe(),
+            cache: published.cache.clone(),
+            dns: published.dns.clone(),
+            view: view.clone(),
+            source: source.clone(),
+            state_dir: state_dir.clone(),
+            leftovers,
+            outputs: proxy::Outputs {
+                reconciler: reconciler.clone(),
+                state: proxy_state,
+                health_checks,
+                condition: readiness.register("the proxy"),
+            },
+        };
+        let (proxy, proxy_thread) = proxy::spawn(&mut tasks, handles);
+        let inspector = Inspector { reconciler: reconciler.clone(), proxy: proxy_thread };
+
+        let handles = dns::Handles {
+            config: published.config.clone(),
+            place: wanted_place,
+            policies: source.clone(),
+            state_dir: state_dir.clone(),
+            state: dns_state,
+            condition: readiness.register("DNS"),
+        };
+        let dns = dns::spawn(&mut tasks, server.clone(), listeners.clone(), leftovers, handles);
+
+        let handles = kube_proxy::Handles {
+            config: published.config.clone(),
+            cache: published.cache.clone(),
+            proxy: published.proxy.clone(),
+            leftovers,
+        };
+        let kube_proxy = kube_proxy::spawn(&mut tasks, handles);
+
+        let handles = snapshot::Handles {
+            node_name: node_name.clone(),
+            max_age: config.read(|config| config.state.max_age.0),
+            state_dir: state_dir.clone(),
+            source: source.clone(),
+            view: view.clone(),
+            cache: published.cache.clone(),
+            reconciler,
+            state: state_file_state,
+        };
+        let state_file = snapshot::spawn(&mut tasks, handles);
+
+        if let Some(file) = config_file {
+            let (dns, readiness) = (server.clone(), readiness.clone());
+            settings::spawn(&mut tasks, settings::Handles { file, dns, readiness, config, state: config_file_state });
+        }
+
+        let handles = events::Handles {
+            node_name: node_name.clone(),
+            source: source.clone(),
+            inspector: inspector.clone(),
+            config_file: published.config_file.clone(),
+            problem_count,
+        };
+        let events = events::spawn(&mut tasks, handles);
+
+        let handles = serve::Handles {
+            published: published.clone(),
+            health_checks: wanted_health_checks,
+            source: source.clone(),
+            view: view.clone(),
+            dns: server.clone(),
+            listeners: listeners.clone(),
+            probes,
+        };
+        let http = serve::spawn(&mut tasks, handles);
+
+        let status = StatusSources { node_name, source, view: view.clone(), published: published.clone(), inspector };
+        let handles = control::Handles { state_dir: state_dir.clone(), status, dns: server };
+        let (control, successors) = control::spawn(&mut tasks, handles);
+
+        let handles = term::Handles {
+            state_dir,
+            listeners,
+            readiness: readiness.clone(),
+            view,
+            proxy: published.proxy,
+            switches: term::Switches { dns, http, proxy, state_file: state_file.clone(), events, control, kube_proxy },
+            state: leadership,
+        };
+        term::spawn(&mut tasks, handles, successors);
+        Ok(Self { tasks, readiness, state_file })
     }
 
-    fn health(&self) -> NodeHealth {
-        NodeHealth { status: self.status.clone(), view: self.view.clone(), dns: self.dns.clone() }
+    pub fn readiness(&self) -> Readiness {
+        self.readiness.clone()
     }
-}
 
-/// The daemon. It returns only with an error.
-pub async fn run(setup: Setup) -> anyhow::Result<()> {
-    let Setup { config, config_file, probes, node_name, source, state_dir, leftovers, status } = setup;
-    let (view, source) = (SharedView::default(), Arc::new(source));
-    let (feed, events) = mpsc::channel(FEED_CAPACITY);
-    let (requests, asked) = mpsc::unbounded_channel();
-    let (writer, handle) = Writer::new(&config.dns, source.clone(), requests, view.clone(), status.clone());
-    let dns = config.dns.enabled.then(|| Server::start(&config, view.clone())).transpose()?.map(Arc::new);
-    let (config, listeners) = (watch::Sender::new(Arc::new(config)), Listeners::default());
-    let daemon =
-        Daemon { config, node_name, source, state_dir, leftovers, status, view, writer: handle, listeners, dns };
-    let background = async {
-        tokio::join!(
-            daemon.source.run(feed, asked),
-            snapshot::restore_if_late(&daemon),
-            OptionFuture::from(config_file.map(|file| settings::follow(&daemon, file))),
-            OptionFuture::from(probes.map(|listener| probe::serve(listener, daemon.health()))),
-        );
-        Ok(())
-    };
-    tokio::try_join!(background, writer.run(events), term::lead(&daemon)).map(drop)
+    /// Runs until `stop` returns or a part fails. Every kernel write is whole or undone, and the rules are meant to
+    /// stay, so only the state file has anything to finish.
+    pub async fn run_until(mut self, stop: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+        let failure = async {
+            while let Some(ended) = self.tasks.join_next().await {
+                ended??;
+            }
+            Ok(())
+        };
+        let outcome = tokio::select! {
+            biased;
+            outcome = stop => outcome,
+            outcome = failure => outcome,
+        };
+        self.state_file.off().await;
+        outcome
+    }
 }

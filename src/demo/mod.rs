@@ -12,10 +12,10 @@ use portolan_common::source::{ManifestFolder, Source};
 use portolan_proxy::Leftovers;
 
 use self::shop::Shop;
-use crate::daemon::Setup;
+use crate::daemon::{Daemon, Setup};
+use crate::logging;
+use crate::process;
 use crate::state_dir::StateDir;
-use crate::status::Status;
-use crate::{daemon, logging};
 
 const NODE: &str = "demo";
 const DNS_PORT: u16 = 10053;
@@ -26,32 +26,37 @@ pub fn main(once: bool) -> anyhow::Result<()> {
     let dns = SocketAddr::from((Ipv4Addr::LOCALHOST, shop::free_port(Ipv4Addr::LOCALHOST, DNS_PORT)?));
     let config = config(dns);
     logging::start(&config.log);
-    daemon::until_signal(async {
-        let shop = Shop::open(folder.path())?;
-        let status = Status::default();
+    process::run_daemon(async {
+        let stop = process::stop_signal()?;
+        let shop = Shop::open(folder.path()).await?;
         let setup = Setup {
             config,
             config_file: None,
+            config_fault: None,
             probes: None,
             node_name: NODE.into(),
             source: Source::Manifests(ManifestFolder::open(folder.path(), NODE)?),
             state_dir: StateDir::open(&folder.path().join(".state"))?,
             // Whatever the kernel holds is not the demo's, even when root runs it.
             leftovers: Leftovers::Keep,
-            status: status.clone(),
         };
+        let daemon = Daemon::start(setup)?;
+        let readiness = daemon.readiness();
         let visit = async {
-            tour::give(&shop, dns, &status).await?;
+            tour::give(&shop, dns, &readiness).await?;
             if !once {
                 tour::invite(&shop, dns);
                 std::future::pending::<()>().await;
             }
             Ok(())
         };
-        tokio::select! {
-            outcome = daemon::run(setup) => outcome,
-            outcome = visit => outcome,
-        }
+        let visit_or_signal = async {
+            tokio::select! {
+                () = stop => Ok(()),
+                outcome = visit => outcome,
+            }
+        };
+        daemon.run_until(visit_or_signal).await
     })
 }
 

@@ -8,7 +8,6 @@ use anyhow::Context;
 use hyper::StatusCode;
 
 use crate::http;
-use crate::listeners::{Listeners, Wildcard};
 
 pub const SERVICE_NAME: &str = "web.shop.svc.cluster.local";
 pub const HEADLESS_NAME: &str = "web-pods.shop.svc.cluster.local";
@@ -29,10 +28,10 @@ pub struct Shop {
 
 impl Shop {
     /// Starts the pods, which serve for as long as the runtime does.
-    pub fn open(folder: &Path) -> anyhow::Result<Self> {
+    pub async fn open(folder: &Path) -> anyhow::Result<Self> {
         let pod_port = free_port(PODS[0].1, 0)?;
         for (name, address) in PODS {
-            let listener = http::Listener::open(&Listeners::default(), (address, pod_port).into(), Wildcard::OwnFamily);
+            let listener = tokio::net::TcpListener::bind((address, pod_port)).await;
             let listener = listener.with_context(|| format!("cannot start a sample backend on {address}"))?;
             tokio::spawn(http::serve(listener, move |_| http::text(StatusCode::OK, format!("{name}\n"))));
         }

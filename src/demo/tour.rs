@@ -8,16 +8,16 @@ use anyhow::{bail, ensure};
 
 use super::client::{fetch, resolve};
 use super::shop::{HEADLESS_NAME, PODS, SERVICE_NAME, Shop};
-use crate::status::Status;
+use crate::state::Readiness;
 
 /// So many that a backend gets none by chance less than once in 10^15 tours.
 const REQUESTS: usize = 90;
 const PATIENCE: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(10);
 
-pub async fn give(shop: &Shop, dns: SocketAddr, status: &Status) -> anyhow::Result<()> {
+pub async fn give(shop: &Shop, dns: SocketAddr, readiness: &Readiness) -> anyhow::Result<()> {
     println!("Portolan is starting on loopback, in userspace mode, with three sample pods behind one Service.");
-    eventually(async || match status.waiting_for() {
+    eventually(async || match readiness.waiting_for() {
         waiting if waiting.is_empty() => Ok(()),
         waiting => bail!("the daemon is not ready: {}", waiting.join("; ")),
     })

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Context;
 use portolan_common::config::DnsConfig;
@@ -13,13 +13,13 @@ use portolan_common::model::Family;
 use portolan_dnsd::{Audience, Server, Serving, Sockets};
 use portolan_proxy::{Diversion, DnsAddresses, Leftovers};
 
-use super::Place;
+use super::keeper::{Bind, Bound};
+use super::linger::Linger;
 use crate::listeners::{Entry, Listeners, Wildcard};
+use crate::state::Place;
 
 /// Where we listen, behind a translation, if a daemon of the host holds the DNS port on every address.
 const SPARE_PORT: u16 = 10253;
-/// How long an address is still answered on once no rule brings new queries to it.
-const LINGER: Duration = Duration::from_secs(2);
 
 pub struct Frontends {
     server: Arc<Server>,
@@ -27,9 +27,8 @@ pub struct Frontends {
     registry: Listeners,
     listeners: BTreeMap<SocketAddr, Listener>,
     kernel: DnsAddresses,
-    /// Each address that has a route, and since when it has been neither wanted nor diverted to. `None` until the
-    /// kernel is read.
-    routed: Option<BTreeMap<IpAddr, Option<Instant>>>,
+    /// `None` until the kernel is read.
+    routed: Option<Linger>,
     told_of_no_rules: bool,
 }
 
@@ -39,33 +38,31 @@ struct Listener {
     _entries: [Entry; 2],
 }
 
+impl Bind for Frontends {
+    fn bind(&mut self, config: &DnsConfig, place: &Place) -> Bound {
+        let fault = self.settle(config, place).err().map(|error| format!("{error:#}"));
+        let is_leaving = self.routed.as_ref().is_some_and(Linger::is_leaving);
+        Bound { addresses: self.listeners.keys().copied().collect(), fault, is_leaving }
+    }
+
+    fn has_drifted(&mut self) -> bool {
+        self.kernel.has_drifted()
+    }
+
+    fn pause(&mut self) {
+        self.listeners.clear();
+        self.routed = None;
+    }
+}
+
 impl Frontends {
     pub fn new(server: Arc<Server>, registry: Listeners, leftovers: Leftovers) -> Self {
         let (listeners, kernel) = Default::default();
         Self { server, leftovers, registry, listeners, kernel, routed: None, told_of_no_rules: false }
     }
 
-    /// Stops answering, but keeps the rules: if our successor dies, queries wait in the sockets until we are back.
-    pub fn pause(&mut self) {
-        self.listeners.clear();
-        self.routed = None;
-    }
-
-    /// Whether [`Self::settle`] must be called again, to finish leaving an address.
-    pub fn is_leaving(&self) -> bool {
-        self.routed.iter().flatten().any(|(_, unwanted_since)| unwanted_since.is_some())
-    }
-
-    pub fn has_drifted(&mut self) -> bool {
-        self.kernel.has_drifted()
-    }
-
-    pub fn addresses(&self) -> Vec<SocketAddr> {
-        self.listeners.keys().copied().collect()
-    }
-
     /// One address that fails holds up no other.
-    pub fn settle(&mut self, config: &DnsConfig, place: &Place) -> anyhow::Result<()> {
+    fn settle(&mut self, config: &DnsConfig, place: &Place) -> anyhow::Result<()> {
         let port = config.port;
         let drawn: Vec<IpAddr> = place.addresses.iter().chain(&config.extra_addresses).copied().collect();
         let leaving = if place.synced { self.leaving(&drawn) } else { Vec::new() };
@@ -117,16 +114,8 @@ impl Frontends {
     /// The addresses that we no longer want, but that queries may still be on their way to.
     fn leaving(&mut self, wanted: &[IpAddr]) -> Vec<IpAddr> {
         let found = || if self.leftovers == Leftovers::Remove { DnsAddresses::in_kernel() } else { Vec::new() };
-        let routed = self.routed.get_or_insert_with(|| found().into_iter().map(|ip| (ip, None)).collect());
-        routed.extend(wanted.iter().map(|ip| (*ip, None)));
-        let now = Instant::now();
-        routed.retain(|ip, unwanted_since| {
-            if !wanted.contains(ip) && (unwanted_since.is_none() || self.kernel.diverted_by_another()) {
-                *unwanted_since = Some(now);
-            }
-            unwanted_since.is_none_or(|since| now - since < LINGER)
-        });
-        routed.keys().copied().filter(|ip| !wanted.contains(ip)).collect()
+        let routed = self.routed.get_or_insert_with(|| Linger::new(found()));
+        routed.leaving(wanted, || self.kernel.diverted_by_another(), Instant::now())
     }
 
     /// Routes do alone if we have the DNS port itself, and no rule of our own proxy would take the queries first.

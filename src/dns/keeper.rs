@@ -1,16 +1,17 @@
-//! Keeps DNS at its place as the cluster changes, unless NetworkPolicies would cut pods off from it there.
+//! Keeps DNS on the right addresses as the cluster changes, unless NetworkPolicies would cut pods off from it there.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use parking_lot::Mutex;
-use portolan_common::config::Intercept;
-use portolan_common::model::NetworkPolicy;
+use portolan_common::config::{Config, DnsConfig, Intercept};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, timeout};
 
-use super::{Frontends, Place};
-use crate::daemon::Daemon;
-use crate::state_dir::Decision;
-use crate::status::Part;
+use crate::part::Switched;
+use crate::policies::{PolicySource, confining_policies};
+use crate::state::{Condition, DnsState, Place, Publisher, Subscriber};
+use crate::state_dir::{Decision, StateDir};
 
 /// How often a failure is tried again, and the routes are checked.
 const TICK: Duration = Duration::from_millis(250);
@@ -18,120 +19,138 @@ const TICK: Duration = Duration::from_millis(250);
 const POLICY_RETRY: Duration = Duration::from_secs(30);
 const POLICIES_NAMED: usize = 5;
 
-pub struct Keeper {
-    frontends: Arc<Mutex<Frontends>>,
+pub struct Handles<P> {
+    pub config: Subscriber<Arc<Config>>,
+    pub place: Subscriber<Place>,
+    pub policies: Arc<P>,
+    pub state_dir: StateDir,
+    pub state: Publisher<DnsState>,
+    pub condition: Condition,
+}
+
+/// The sockets, routes and rules of DNS. Each call blocks, for as long as the kernel takes.
+pub trait Bind: Send + 'static {
+    /// Answers on exactly these addresses, as far as it can.
+    fn bind(&mut self, config: &DnsConfig, place: &Place) -> Bound;
+
+    /// Whether an address has lost its route.
+    fn has_drifted(&mut self) -> bool;
+
+    /// Stops answering, but keeps the rules: if our successor dies, queries wait in the sockets until we are back.
+    fn pause(&mut self);
+}
+
+pub struct Bound {
+    pub addresses: Vec<SocketAddr>,
+    /// The first thing that failed.
+    pub fault: Option<String>,
+    /// Whether [`Bind::bind`] must be called again, to finish leaving an address.
+    pub is_leaving: bool,
+}
+
+pub struct Keeper<B, P> {
+    handles: Handles<P>,
+    frontends: Arc<Mutex<B>>,
     /// Once we have taken the DNS Service over, we keep it until the settings say otherwise.
     decided: bool,
 }
 
-impl Keeper {
-    pub fn new(daemon: &Daemon) -> Option<Self> {
-        let frontends = Frontends::new(daemon.dns.clone()?, daemon.listeners.clone(), daemon.leftovers);
-        Some(Self { frontends: Arc::new(Mutex::new(frontends)), decided: false })
+impl<B: Bind, P: PolicySource> Keeper<B, P> {
+    pub fn new(frontends: B, handles: Handles<P>) -> Self {
+        Self { handles, frontends: Arc::new(Mutex::new(frontends)), decided: false }
     }
 
-    pub fn pause(&self) {
-        self.frontends.lock().pause();
-    }
-
-    pub async fn run(&mut self, daemon: &Daemon) -> anyhow::Result<()> {
-        let mut places = daemon.writer.dns_place();
+    pub async fn run(mut self, mut switched: Switched) -> anyhow::Result<()> {
         loop {
-            let mut place = places.borrow_and_update().clone();
-            let (config, mut retry) = (daemon.config(), None);
-            if config.dns.intercept != Intercept::Auto {
-                self.decided = config.dns.intercept == Intercept::Always;
-                daemon.writer.decline_dns(false);
-                daemon.status.note(|notes| notes.dns_declined = None);
-            }
-            if place.synced && !self.decided && !place.addresses.is_empty() {
-                self.decided = decide(&place, daemon).await;
-                if !self.decided {
-                    place.addresses.clear();
-                    retry = Some(POLICY_RETRY);
-                }
-            }
-            let (synced, settings) = (place.synced, config.clone());
-            let settle = move |it: &mut Frontends| (it.settle(&settings.dns, &place), it.addresses(), it.is_leaving());
-            let (outcome, addresses, is_leaving) = self.blocking(settle).await?;
-            if is_leaving {
-                retry = Some(TICK);
-            }
-            daemon.status.note(|notes| notes.dns_addresses = addresses);
-            match outcome {
-                Ok(()) if synced => daemon.status.ready(Part::Dns),
-                Ok(()) => drop(daemon.status.wait(Part::Dns, "DNS is waiting for the cache".into())),
-                Err(error) => {
-                    if daemon.status.wait(Part::Dns, format!("{error:#}")) {
-                        tracing::warn!("{error:#}; trying again");
-                    }
-                    retry = Some(TICK);
-                }
-            }
+            let _stopping = switched.while_on(self.follow()).await?;
+            self.blocking(B::pause).await?;
+        }
+    }
 
-            let settled = Instant::now();
-            while tokio::time::timeout(TICK, places.changed()).await.is_err() {
-                if self.blocking(Frontends::has_drifted).await? {
+    async fn follow(&mut self) -> anyhow::Result<()> {
+        loop {
+            let (config, place) = (self.handles.config.get(), self.handles.place.latest());
+            let retry_at = self.bind(config.clone(), place).await?.map(|pause| Instant::now() + pause);
+            // New settings are looked for only at a tick, by when the reconciler has worked out what they mean.
+            while timeout(TICK, self.handles.place.changed()).await.is_err() {
+                if self.blocking(B::has_drifted).await? {
                     tracing::warn!("a DNS address has lost its route: mending it");
-                    daemon.status.note(|notes| notes.drift_repairs += 1);
+                    self.handles.state.update(|state| state.drift_repairs += 1);
                     break;
                 }
-                if retry.is_some_and(|retry| settled.elapsed() >= retry) || !Arc::ptr_eq(&config, &daemon.config()) {
+                if retry_at.is_some_and(|at| Instant::now() >= at) || !Arc::ptr_eq(&config, &self.handles.config.get())
+                {
                     break;
                 }
             }
         }
     }
 
-    async fn blocking<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&mut Frontends) -> T + Send + 'static,
-    ) -> anyhow::Result<T> {
-        let frontends = self.frontends.clone();
-        Ok(tokio::task::spawn_blocking(move || work(&mut frontends.lock())).await?)
-    }
-}
-
-/// Whether to take the DNS Service over.
-async fn decide(place: &Place, daemon: &Daemon) -> bool {
-    let objection = objection(place, daemon).await;
-    daemon.writer.decline_dns(objection.is_some());
-    if daemon.status.note(|notes| std::mem::replace(&mut notes.dns_declined, objection.clone())) != objection {
-        objection
-            .as_ref()
-            .inspect(|why| tracing::warn!("leaving DNS to its pods (dns.intercept: always overrides this): {why}"));
-    }
-    daemon.state_dir.record(Decision::InterceptDns, objection.is_none());
-    objection.is_none()
-}
-
-async fn objection(place: &Place, daemon: &Daemon) -> Option<String> {
-    let decided_before = daemon.state_dir.recalls(Decision::InterceptDns);
-    if !place.has_pods || (decided_before && !place.live) {
-        return None;
-    }
-    let policies = match daemon.source.network_policies().await {
-        Ok(policies) => policies,
-        Err(_) if decided_before => return None,
-        Err(error) => {
-            return Some(format!("NetworkPolicies might forbid DNS on the host, and cannot be read: {error}"));
+    /// Says how soon it must be called again, even if nothing changes.
+    async fn bind(&mut self, config: Arc<Config>, mut place: Place) -> anyhow::Result<Option<Duration>> {
+        let Handles { state, condition, .. } = &self.handles;
+        let mut retry = None;
+        if config.dns.intercept != Intercept::Auto {
+            self.decided = config.dns.intercept == Intercept::Always;
+            state.set_field(|state| &mut state.declined, None);
         }
-    };
-    let confining = confining_policies(place, &policies);
-    (!confining.is_empty()).then(|| {
-        format!(
-            "{} NetworkPolicies allow port 53 only to pods, such as {}; allow it to {:?} too, with an ipBlock",
-            confining.len(),
-            confining[..confining.len().min(POLICIES_NAMED)].join(", "),
-            place.addresses,
-        )
-    })
-}
+        if place.synced && !self.decided && !place.addresses.is_empty() {
+            self.decided = self.decide(&place).await;
+            if !self.decided {
+                place.addresses.clear();
+                retry = Some(POLICY_RETRY);
+            }
+        }
+        let synced = place.synced;
+        let Bound { addresses, fault, is_leaving } = self.blocking(move |it| it.bind(&config.dns, &place)).await?;
+        state.set_field(|state| &mut state.addresses, addresses);
+        match &fault {
+            None if synced => condition.met(),
+            None => drop(condition.unmet("DNS is waiting for the cache")),
+            Some(fault) if condition.unmet(fault) => tracing::warn!("{fault}; trying again"),
+            Some(_) => {}
+        }
+        Ok(if is_leaving || fault.is_some() { Some(TICK) } else { retry })
+    }
 
-/// The names of the policies whose pods may ask the DNS pods, but not us.
-pub fn confining_policies(place: &Place, policies: &[NetworkPolicy]) -> Vec<String> {
-    let namespace = place.service.as_ref().map_or("kube-system", |service| service.namespace());
-    let confines =
-        |policy: &&NetworkPolicy| place.addresses.iter().any(|it| policy.confines_dns_to_pods(namespace, *it));
-    policies.iter().filter(confines).map(|policy| policy.name.clone()).collect()
+    /// Whether to take the DNS Service over.
+    async fn decide(&self, place: &Place) -> bool {
+        let objection = self.objection(place).await;
+        if self.handles.state.set_field(|state| &mut state.declined, objection.clone())
+            && let Some(why) = &objection
+        {
+            tracing::warn!("leaving DNS to its pods (dns.intercept: always overrides this): {why}");
+        }
+        self.handles.state_dir.record(Decision::InterceptDns, objection.is_none());
+        objection.is_none()
+    }
+
+    async fn objection(&self, place: &Place) -> Option<String> {
+        let decided_before = self.handles.state_dir.recalls(Decision::InterceptDns);
+        if !place.has_pods || (decided_before && !place.live) {
+            return None;
+        }
+        let policies = match self.handles.policies.network_policies().await {
+            Ok(policies) => policies,
+            Err(_) if decided_before => return None,
+            Err(error) => {
+                return Some(format!("NetworkPolicies might forbid DNS on the host, and cannot be read: {error}"));
+            }
+        };
+        let confining = confining_policies(place, &policies);
+        (!confining.is_empty()).then(|| {
+            format!(
+                "{} NetworkPolicies allow port 53 only to pods, such as {}; allow it to {:?} too, with an ipBlock",
+                confining.len(),
+                confining[..confining.len().min(POLICIES_NAMED)].join(", "),
+                place.addresses,
+            )
+        })
+    }
+
+    /// The lock is taken first, so that work whose caller was cancelled still runs before any that is asked for later.
+    async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&mut B) -> T + Send + 'static) -> anyhow::Result<T> {
+        let mut frontends = self.frontends.clone().lock_owned().await;
+        Ok(tokio::task::spawn_blocking(move || work(&mut frontends)).await?)
+    }
 }

@@ -4,8 +4,8 @@ use anyhow::{anyhow, ensure};
 use ipnet::IpNet;
 
 use super::Severity::{self, Fault, Warning};
-use super::{Checked, Facts, probe};
-use crate::report::{DataState, listed};
+use super::{Checked, probe};
+use crate::report::{DataState, Facts, listed};
 
 const NAMED: usize = 10;
 

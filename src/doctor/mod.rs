@@ -1,18 +1,19 @@
 //! `portolan doctor`: finds what keeps Services and DNS from working on this node, with the cause and the fix.
 
 mod cluster;
-mod facts;
 mod node;
+mod offline;
 mod probe;
 
-use std::fmt;
+use std::fmt::{self, Write};
 
 use anyhow::ensure;
 use serde::Serialize;
 
-pub use self::facts::Facts;
+use crate::cli;
 use crate::control::{self, Request};
-use crate::{cli, report};
+use crate::output;
+use crate::report::{Facts, listed};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -74,7 +75,7 @@ pub fn main(arguments: &cli::Doctor) -> anyhow::Result<()> {
         Err(error) => {
             let fix = "Start Portolan, or name its state directory. What needs no daemon is still checked.";
             diagnosis.add("daemon", Ok(vec![(Severity::Warning, format!("{error:#}"), fix.into())]));
-            Facts::without_daemon(arguments)?
+            offline::facts(arguments)?
         }
     };
     let known = || facts.as_ref().ok_or_else(|| anyhow::anyhow!("it needs a daemon, or --kubeconfig"));
@@ -106,20 +107,18 @@ pub fn main(arguments: &cli::Doctor) -> anyhow::Result<()> {
     diagnosis.add("kube-proxy", node::kube_proxy(facts.as_ref()));
 
     diagnosis.findings.sort_by_key(|finding| finding.severity);
-    report::print(&diagnosis, arguments.query.output)?;
+    output::report(&diagnosis, arguments.query.output, as_text)?;
     let faults = diagnosis.findings.iter().filter(|finding| finding.severity == Severity::Fault).count();
     ensure!(faults == 0, "{faults} fault(s) found");
     Ok(())
 }
 
-impl fmt::Display for Diagnosis {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Finding { check, severity, cause, fix } in &self.findings {
-            let severity = if *severity == Severity::Fault { "FAULT" } else { "WARNING" };
-            writeln!(f, "{severity} {check}\n  Cause: {cause}\n  Fix:   {}\n", fix.replace('\n', "\n         "))?;
-        }
-        writeln!(f, "Passed: {}", report::listed(&self.passed))?;
-        self.skipped.iter().try_for_each(|Skipped { check, reason }| writeln!(f, "Skipped {check}: {reason}"))?;
-        if self.findings.is_empty() { writeln!(f, "Nothing found.") } else { Ok(()) }
+fn as_text(f: &mut String, diagnosis: &Diagnosis) -> fmt::Result {
+    for Finding { check, severity, cause, fix } in &diagnosis.findings {
+        let severity = if *severity == Severity::Fault { "FAULT" } else { "WARNING" };
+        writeln!(f, "{severity} {check}\n  Cause: {cause}\n  Fix:   {}\n", fix.replace('\n', "\n         "))?;
     }
+    writeln!(f, "Passed: {}", listed(&diagnosis.passed))?;
+    diagnosis.skipped.iter().try_for_each(|Skipped { check, reason }| writeln!(f, "Skipped {check}: {reason}"))?;
+    if diagnosis.findings.is_empty() { writeln!(f, "Nothing found.") } else { Ok(()) }
 }

@@ -8,9 +8,9 @@ use ipnet::IpNet;
 use portolan_common::config::Mode;
 use portolan_proxy::survey::{self, Route};
 
+use super::Checked;
 use super::Severity::{Fault, Warning};
-use super::{Checked, Facts};
-use crate::report::listed;
+use crate::report::{Facts, listed};
 
 const NAMED: usize = 5;
 const NEARLY_FULL_PERCENT: u64 = 90;

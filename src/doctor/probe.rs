@@ -12,9 +12,9 @@ use hickory_proto::rr::{Name, RecordType};
 use nix::sched::{CloneFlags, setns};
 use portolan_common::model::Family;
 
+use super::Checked;
 use super::Severity::Fault;
-use super::{Checked, Facts};
-use crate::report::listed;
+use crate::report::{Facts, listed};
 
 const DEADLINE: Duration = Duration::from_secs(3);
 /// Longer than the forwarder waits for an upstream.
@@ -92,7 +92,7 @@ pub fn from_pod(facts: &Facts, pod: &Namespace) -> Checked {
 
 /// Whether the server gets an answer from its upstreams. The name is new, so no cache has it, and is reserved for tests.
 pub fn forwards(server: SocketAddr) -> bool {
-    let name = format!("portolan-doctor-{}.test", crate::snapshot::unix_time());
+    let name = format!("portolan-doctor-{}.test", jiff::Timestamp::now().as_second());
     ask(server, &name, FORWARD_DEADLINE).is_ok_and(|code| code != ResponseCode::ServFail)
 }
 

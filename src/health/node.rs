@@ -1,7 +1,6 @@
 //! `/livez` and `/healthz`, with kube-proxy's meanings and bodies, and `/readyz`.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use hyper::StatusCode;
 use jiff::Timestamp;
@@ -10,11 +9,12 @@ use serde_json::json;
 
 use super::verdict;
 use crate::http::{self, Response};
-use crate::status::Status;
+use crate::state::{ProxyState, Readiness, Subscriber};
 
 #[derive(Clone)]
 pub struct NodeHealth {
-    pub status: Status,
+    pub readiness: Readiness,
+    pub proxy: Subscriber<ProxyState>,
     pub view: SharedView,
     pub dns: Option<Arc<portolan_dnsd::Server>>,
 }
@@ -24,7 +24,7 @@ impl NodeHealth {
         match path {
             "/livez" => self.health(None),
             "/healthz" => self.health(Some(!self.view.load().node().is_some_and(|node| node.leaving))),
-            "/readyz" => match self.status.waiting_for() {
+            "/readyz" => match self.readiness.waiting_for() {
                 waiting if waiting.is_empty() => http::text(StatusCode::OK, "ok\n".into()),
                 waiting => http::text(StatusCode::SERVICE_UNAVAILABLE, waiting.join("\n") + "\n"),
             },
@@ -33,14 +33,14 @@ impl NodeHealth {
     }
 
     pub fn is_alive(&self) -> bool {
-        self.status.proxy_is_healthy(Instant::now()) && self.dns.as_ref().is_none_or(|dns| dns.is_alive())
+        self.proxy.read(ProxyState::is_healthy) && self.dns.as_ref().is_none_or(|dns| dns.is_alive())
     }
 
     fn health(&self, node_eligible: Option<bool>) -> Response {
-        let proxy_is_healthy = self.status.proxy_is_healthy(Instant::now());
+        let proxy_is_healthy = self.proxy.read(ProxyState::is_healthy);
         let healthy = self.is_alive();
         let now = Timestamp::now();
-        let last_updated = self.status.last_programmed().unwrap_or(now);
+        let last_updated = self.proxy.read(|proxy| proxy.last_programmed).unwrap_or(now);
         let family = json!({ "lastUpdated": last_updated, "healthy": proxy_is_healthy });
         let mut body = json!({
             "lastUpdated": last_updated,

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
-use std::time::Instant;
 
 use portolan_common::model::Family;
 use portolan_proxy::{HealthCheck, HealthChecks};
@@ -11,9 +10,10 @@ use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::verdict;
-use crate::http::{self, Listener, RETRY, Response};
+use crate::http::Response;
+use crate::http_listener::{Listener, RETRY};
 use crate::listeners::{Listeners, Wildcard};
-use crate::status::Status;
+use crate::state::{ProxyState, Subscriber};
 
 struct Open {
     check: watch::Sender<HealthCheck>,
@@ -21,12 +21,12 @@ struct Open {
 }
 
 /// Keeps a listener for each check in `wanted`, which changes only after the rules have.
-pub async fn serve(mut wanted: watch::Receiver<HealthChecks>, listeners: &Listeners, status: &Status) {
+pub async fn serve(mut wanted: Subscriber<HealthChecks>, listeners: &Listeners, proxy: &Subscriber<ProxyState>) {
     let mut servers = JoinSet::new();
     let mut open = BTreeMap::<SocketAddr, Open>::new();
     let mut failing = BTreeSet::new();
     loop {
-        let checks = wanted.borrow_and_update().clone();
+        let checks = wanted.latest();
         match by_address(&checks) {
             Err(error) => tracing::warn!("cannot list this host's addresses for health checks: {error}"),
             Ok(placed) => {
@@ -39,8 +39,8 @@ pub async fn serve(mut wanted: watch::Receiver<HealthChecks>, listeners: &Listen
                     }
                     match Listener::open(listeners, address, Wildcard::OwnFamily) {
                         Ok(listener) => {
-                            let ((check, current), status) = (watch::channel(check.clone()), status.clone());
-                            let server = http::serve(listener, move |_| answer(&current.borrow(), &status));
+                            let ((check, current), proxy) = (watch::channel(check.clone()), proxy.clone());
+                            let server = listener.serve(move |_| answer(&current.borrow(), &proxy));
                             open.insert(address, Open { check, server: servers.spawn(server) });
                         }
                         Err(error) if failing.insert(address) => {
@@ -54,7 +54,7 @@ pub async fn serve(mut wanted: watch::Receiver<HealthChecks>, listeners: &Listen
         }
         while servers.try_join_next().is_some() {}
         tokio::select! {
-            changed = wanted.changed() => if changed.is_err() { return },
+            () = wanted.changed() => {}
             () = tokio::time::sleep(RETRY), if !checks.checks.is_empty() => {}
         }
     }
@@ -71,8 +71,8 @@ fn by_address(checks: &HealthChecks) -> std::io::Result<BTreeMap<SocketAddr, &He
     Ok(placed)
 }
 
-fn answer(check: &HealthCheck, status: &Status) -> Response {
-    let proxy_is_healthy = status.proxy_is_healthy(Instant::now());
+fn answer(check: &HealthCheck, proxy: &Subscriber<ProxyState>) -> Response {
+    let proxy_is_healthy = proxy.read(ProxyState::is_healthy);
     let body = json!({
         "service": { "namespace": check.service.namespace(), "name": check.service.name() },
         "localEndpoints": check.local_endpoints,

@@ -17,15 +17,15 @@ use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::registry::Registry;
 
 use self::page::{Page, labels, one};
+use crate::gather;
 use crate::http::{self, Response};
-use crate::report::{Counts, data_age};
-use crate::status::Status;
+use crate::state::Published;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 #[derive(Clone)]
 pub struct Metrics {
-    pub status: Status,
+    pub published: Published,
     pub view: SharedView,
     pub source: Arc<Source>,
     pub dns: Option<Arc<Server>>,
@@ -45,37 +45,38 @@ impl Metrics {
     }
 
     fn daemon(&self, page: &mut Page<'_>) -> fmt::Result {
-        let notes = self.status.notes();
-        let mode = notes.mode.map(|mode| mode.to_string()).unwrap_or_default();
+        let Published { readiness, config_file, proxy, .. } = &self.published;
+        let config_file = config_file.get();
+        let mode = proxy.read(|proxy| proxy.mode).map(|mode| mode.to_string()).unwrap_or_default();
         let build = labels([("version", &env!("CARGO_PKG_VERSION")), ("mode", &mode)]);
         page.gauge("portolan_build_info", "The version, and the proxy's mode", [(build, 1.0)])?;
-        page.flag("portolan_ready", "Whether /readyz succeeds", self.status.waiting_for().is_empty())?;
+        page.flag("portolan_ready", "Whether /readyz succeeds", readiness.is_ready())?;
         page.flag(
             "portolan_config_valid",
             "Whether the file is good, and no copy stands in",
-            notes.config_fault.is_none(),
+            config_file.fault.is_none(),
         )?;
         page.flag(
             "portolan_config_needs_restart",
             "Whether an edit waits for a restart",
-            !notes.needs_restart.is_empty(),
+            !config_file.needs_restart.is_empty(),
         )
     }
 
     fn cache(&self, page: &mut Page<'_>) -> fmt::Result {
-        let (notes, view) = (self.status.notes(), self.view.load());
-        let age = data_age(&view, &self.source.health(), &notes).map(|age| age.as_secs_f64());
+        let (view, source) = (self.view.load(), self.source.health());
+        let age = self.published.cache.read(|cache| cache.data_age(&view, &source)).map(|age| age.as_secs_f64());
         let help = "Time since the source last showed that the data is current";
         page.gauge("portolan_data_age_seconds", help, age.into_iter().flat_map(one))?;
         let help = "Whether the data is from the cluster, and not from the state file or missing";
         page.flag("portolan_data_live", help, view.is_live())?;
 
-        let counts = Counts::of(&view);
+        let counts = gather::counts(&view);
         for (name, help, count) in [
             ("portolan_services", "Services in the cache", counts.services),
             ("portolan_services_without_backends", "Services with no ready endpoint", counts.without_backends),
             ("portolan_services_without_slices", "Services served from Endpoints", counts.served_from_endpoints),
-            ("portolan_problems", "Reasons why objects are not served in full", notes.problems),
+            ("portolan_problems", "Reasons why objects are not served in full", self.published.problems.get().0),
         ] {
             page.gauge(name, help, one(count as f64))?;
         }
@@ -103,7 +104,7 @@ impl Collector for Metrics {
         let page = &mut Page(encoder);
         self.daemon(page)?;
         self.cache(page)?;
-        proxy::write(page, &self.status)?;
+        proxy::write(page, &self.published)?;
         if let Some(server) = &self.dns {
             dns::write(page, &server.stats())?;
         }

@@ -1,115 +1,90 @@
-//! How the daemon's other parts talk to the writer.
+//! How the daemon's other parts talk to the reconciler.
+
+use std::sync::Arc;
 
 use anyhow::Context;
-use portolan_common::cache::{Index, View};
-use portolan_common::config::Config;
-use portolan_proxy::{HealthChecks, Proxy};
-use tokio::sync::{mpsc, oneshot, watch};
+use portolan_common::cache::{Ticket, View};
+use portolan_common::model::{Service, ServiceKey};
+use tokio::sync::{mpsc, oneshot};
 
-use super::{Role, Writer};
-use crate::dns::Place;
+use super::lookup::Problem;
 
-pub(super) type Command = Box<dyn FnOnce(&mut Writer) + Send>;
-
-/// The queue of commands needs no limit: each part has at most one or two under way.
-pub struct Handle {
-    commands: mpsc::UnboundedSender<Command>,
-    live: watch::Receiver<bool>,
-    health_checks: watch::Receiver<HealthChecks>,
-    dns_place: watch::Receiver<Place>,
+/// What new names wait for before they are published.
+pub enum Role {
+    /// Nothing is published yet: another daemon leads, or we have only just started.
+    Dormant,
+    /// For this daemon's proxy, which gets every update, and acknowledges them with [`Handle::programmed`].
+    /// The queue needs no limit: the proxy merges what arrives, whether or not the kernel keeps up.
+    Proxy(mpsc::UnboundedSender<Update>),
+    /// For nothing, since the proxy is off.
+    DnsOnly,
+    /// For a proxy that we cannot see, such as a successor's. They wait as long as they ever do.
+    Waiting,
 }
 
+/// A synced view, and the Services in which it differs from the one before.
+pub struct Update {
+    pub view: View,
+    pub changed: Vec<ServiceKey>,
+    pub ticket: Ticket,
+}
+
+pub enum Command {
+    SetRole(Role),
+    Programmed(Ticket),
+    Restore { view: View, current_at: u64 },
+    LatestView(oneshot::Sender<View>),
+    Problems(oneshot::Sender<Vec<Problem>>),
+    Service(ServiceKey, oneshot::Sender<anyhow::Result<(Arc<Service>, Vec<String>)>>),
+}
+
+#[derive(Clone)]
+pub struct Handle(mpsc::UnboundedSender<Command>);
+
 impl Handle {
-    pub(super) fn new(commands: mpsc::UnboundedSender<Command>, writer: &Writer) -> Self {
-        Self {
-            commands,
-            live: writer.live.subscribe(),
-            health_checks: writer.health_checks.subscribe(),
-            dns_place: writer.dns_place.subscribe(),
-        }
+    /// The queue of commands needs no limit: each part has at most one or two under way.
+    pub fn channel() -> (Self, mpsc::UnboundedReceiver<Command>) {
+        let (sender, commands) = mpsc::unbounded_channel();
+        (Self(sender), commands)
     }
 
-    /// Whether the source has given a complete view, published or not.
-    pub fn is_live(&self) -> bool {
-        *self.live.borrow()
+    pub fn set_role(&self, role: Role) {
+        self.send(Command::SetRole(role));
     }
 
-    pub async fn live(&self) {
-        let _ = self.live.clone().wait_for(|live| *live).await;
+    /// The kernel holds every update up to this one.
+    pub fn programmed(&self, ticket: Ticket) {
+        self.send(Command::Programmed(ticket));
     }
 
-    pub fn health_checks(&self) -> watch::Receiver<HealthChecks> {
-        self.health_checks.clone()
+    /// Serves `view`, which was current at that Unix time, until there is a live one.
+    pub fn restore(&self, view: View, current_at: u64) {
+        self.send(Command::Restore { view, current_at });
     }
 
-    pub fn dns_place(&self) -> watch::Receiver<Place> {
-        self.dns_place.clone()
+    /// The newest view, with names that may not be published yet.
+    pub async fn latest_view(&self) -> anyhow::Result<View> {
+        self.ask(Command::LatestView).await
     }
 
-    /// Serves `view` until there is a live one.
-    pub fn restore(&self, view: View) {
-        self.send(|writer| writer.restore(view));
+    /// The objects that the cache cannot serve in full.
+    pub async fn problems(&self) -> anyhow::Result<Vec<Problem>> {
+        self.ask(Command::Problems).await
     }
 
-    /// Returns once the kernel thread of the role before, if there was one, has stopped.
-    pub async fn assume(&self, role: Role) -> anyhow::Result<()> {
-        if let Role::Proxy(kernel) = self.ask(|writer| writer.assume(role)).await? {
-            kernel.stop().await;
-        }
-        Ok(())
+    /// The Service, with the problems of its object and of its slices.
+    pub async fn service(&self, key: ServiceKey) -> anyhow::Result<(Arc<Service>, Vec<String>)> {
+        self.ask(|reply| Command::Service(key, reply)).await?
     }
 
-    pub fn reconfigure(&self, config: &Config) {
-        let Config { proxy: settings, dns, .. } = config.clone();
-        self.send(move |writer| {
-            writer.dns = dns;
-            if let Role::Proxy(kernel) = &mut writer.role {
-                kernel.inspect(Box::new(move |proxy| proxy.reconfigure(&settings)));
-                kernel.queue([]);
-            }
-        });
-    }
-
-    /// Tells the proxy whether the DNS Service is left to its pods.
-    pub fn decline_dns(&self, declined: bool) {
-        self.send(move |writer| {
-            let changed = std::mem::replace(&mut writer.dns_declined, declined) != declined;
-            if let (Role::Proxy(kernel), true) = (&mut writer.role, changed) {
-                kernel.queue([]);
-            }
-        });
-    }
-
-    /// Reads the index, and the newest view.
-    pub async fn inspect<T: Send + 'static>(
-        &self,
-        read: impl FnOnce(&Index, &View) -> T + Send + 'static,
-    ) -> anyhow::Result<T> {
-        self.ask(|writer| read(&writer.index, writer.latest())).await
-    }
-
-    /// Runs `read` on the kernel thread, between batches. `None` if there is no proxy.
-    pub async fn inspect_proxy<T: Send + 'static>(
-        &self,
-        read: impl FnOnce(&mut Proxy) -> T + Send + 'static,
-    ) -> Option<T> {
+    async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> anyhow::Result<T> {
         let (reply, answer) = oneshot::channel();
-        self.send(|writer| {
-            if let Role::Proxy(kernel) = &writer.role {
-                kernel.inspect(Box::new(|proxy| drop(reply.send(read(proxy)))));
-            }
-        });
-        answer.await.ok()
+        self.send(command(reply));
+        answer.await.context("the reconciler has ended")
     }
 
-    async fn ask<T: Send + 'static>(&self, work: impl FnOnce(&mut Writer) -> T + Send + 'static) -> anyhow::Result<T> {
-        let (reply, answer) = oneshot::channel();
-        self.send(|writer| drop(reply.send(work(writer))));
-        answer.await.context("the cache's writer has ended")
-    }
-
-    fn send(&self, command: impl FnOnce(&mut Writer) + Send + 'static) {
-        // If the writer has ended, so is the daemon about to.
-        let _ = self.commands.send(Box::new(command));
+    fn send(&self, command: Command) {
+        // If the reconciler has ended, the daemon is about to.
+        let _ = self.0.send(command);
     }
 }

@@ -4,20 +4,11 @@ use std::collections::VecDeque;
 use std::time::{Instant, SystemTime};
 
 use portolan_common::cache::Ticket;
-use portolan_common::histogram::Histogram;
+
+use crate::state::CacheState;
 
 /// While the kernel takes nothing, later changes go unmeasured.
 const MAX_PENDING: usize = 4096;
-
-#[derive(Default)]
-pub struct Timings {
-    /// Each write of the kernel.
-    pub sync: Histogram,
-    /// From our hearing of a change.
-    pub programming: Histogram,
-    /// From the change of a pod or Service that led to it, by the control plane's clock.
-    pub since_trigger: Histogram,
-}
 
 pub(super) struct Latency {
     started: SystemTime,
@@ -37,10 +28,10 @@ impl Latency {
         }
     }
 
-    pub fn programmed(&mut self, ticket: Ticket, timings: &Timings) {
+    pub fn programmed(&mut self, ticket: Ticket, state: &CacheState) {
         while let Some((_, heard, triggers)) = self.pending.pop_front_if(|(pending, ..)| *pending <= ticket) {
-            timings.programming.observe(heard.elapsed());
-            triggers.iter().for_each(|trigger| timings.since_trigger.observe(trigger.elapsed().unwrap_or_default()));
+            state.programming.observe(heard.elapsed());
+            triggers.iter().for_each(|trigger| state.since_trigger.observe(trigger.elapsed().unwrap_or_default()));
         }
     }
 }

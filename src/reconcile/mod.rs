@@ -1,46 +1,72 @@
-//! The cache's one writer. It publishes withdrawals, hands a batch to the kernel thread, and publishes additions
-//! when that is acknowledged. Nothing is debounced: what arrives meanwhile is merged by Service into the next batch.
+//! The reconciler, which is the cache's one writer. It publishes withdrawals at once, sends each update to the proxy,
+//! and publishes additions when the proxy has acknowledged them. Nothing is debounced.
 
 mod handle;
-mod kernel;
 mod latency;
+mod lookup;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use portolan_common::cache::{Changes, Event, Gate, Index, Request, SharedView, Ticket, View};
-use portolan_common::config::DnsConfig;
+use portolan_common::config::Config;
 use portolan_common::source::Source;
-use portolan_proxy::HealthChecks;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 
-use self::handle::Command;
-pub use self::handle::Handle;
-pub use self::kernel::Kernel;
+pub use self::handle::{Command, Handle, Role, Update};
 use self::latency::Latency;
-pub use self::latency::Timings;
-use crate::dns::Place;
-use crate::status::{Part, Status};
-use crate::{memory, snapshot};
+pub use self::lookup::Problem;
+use crate::memory;
+use crate::part::{Tasks, until};
+use crate::state::{CacheState, Condition, Place, ProxyState, Publisher, Subscriber, unix_time};
 
+/// Pages or runs of events that may wait for the reconciler. Beyond that the sources stop reading.
+const FEED_CAPACITY: usize = 16;
 /// Messages from the source that are taken in one go, so that a flood of events cannot hold a commit back.
 const MESSAGES_PER_TURN: usize = 64;
-/// After a list, time for the kernel thread and readers to let go of what they used.
+/// After a list, time for the proxy thread and readers to let go of what they used.
 const TRIM_DELAY: Duration = Duration::from_millis(500);
 
-/// Whom new names wait for.
-pub enum Role {
-    /// Nothing is published yet: another daemon leads, or we have only just started.
-    Dormant,
-    Proxy(Box<Kernel>),
-    /// The proxy is off, so for nobody.
-    DnsOnly,
-    /// For a proxy that we cannot see, such as a successor's. They wait as long as they ever do.
-    Waiting,
+pub struct Handles {
+    pub source: Arc<Source>,
+    pub config: Subscriber<Arc<Config>>,
+    pub proxy: Subscriber<ProxyState>,
+    pub view: SharedView,
+    pub state: Publisher<CacheState>,
+    pub place: Publisher<Place>,
+    pub condition: Condition,
 }
 
-pub struct Writer {
+/// Starts the source of objects, and the reconciler that it feeds.
+pub fn spawn(tasks: &mut Tasks, handles: Handles) -> Handle {
+    let (feed, events) = mpsc::channel(FEED_CAPACITY);
+    let (requests, asked) = mpsc::unbounded_channel();
+    let (handle, commands) = Handle::channel();
+    let source = handles.source.clone();
+    tasks.spawn(async move {
+        source.run(feed, asked).await;
+        Ok(())
+    });
+    let writer = Writer {
+        handles,
+        requests,
+        index: Index::default(),
+        restored: None,
+        gate: Gate::default(),
+        ticket: Ticket::default(),
+        role: Role::Dormant,
+        api_servers: Vec::new(),
+        trim_at: None,
+        latency: Latency::new(),
+    };
+    tasks.spawn(writer.run(events, commands));
+    handle
+}
+
+struct Writer {
+    handles: Handles,
+    requests: mpsc::UnboundedSender<Request>,
     index: Index,
     /// From the state file. It stands in until the index is synced.
     restored: Option<View>,
@@ -48,56 +74,17 @@ pub struct Writer {
     ticket: Ticket,
     role: Role,
     api_servers: Vec<SocketAddr>,
-    dns: DnsConfig,
-    dns_declined: bool,
     trim_at: Option<Instant>,
     latency: Latency,
-
-    source: Arc<Source>,
-    requests: mpsc::UnboundedSender<Request>,
-    commands: mpsc::UnboundedReceiver<Command>,
-    view: SharedView,
-    status: Status,
-    live: watch::Sender<bool>,
-    health_checks: watch::Sender<HealthChecks>,
-    dns_place: watch::Sender<Place>,
 }
 
 impl Writer {
-    pub fn new(
-        dns: &DnsConfig,
-        source: Arc<Source>,
-        requests: mpsc::UnboundedSender<Request>,
-        view: SharedView,
-        status: Status,
-    ) -> (Self, Handle) {
-        let (sender, commands) = mpsc::unbounded_channel();
-        let writer = Self {
-            index: Index::default(),
-            restored: None,
-            gate: Gate::default(),
-            ticket: Ticket::default(),
-            role: Role::Dormant,
-            api_servers: Vec::new(),
-            dns: dns.clone(),
-            dns_declined: false,
-            trim_at: None,
-            latency: Latency::new(),
-            source,
-            requests,
-            commands,
-            view,
-            status,
-            live: watch::Sender::default(),
-            health_checks: watch::Sender::default(),
-            dns_place: watch::Sender::default(),
-        };
-        let handle = Handle::new(sender, &writer);
-        (writer, handle)
-    }
-
-    /// Returns only if a part that it works with has ended.
-    pub async fn run(mut self, mut events: mpsc::Receiver<Vec<Event>>) -> anyhow::Result<()> {
+    /// Returns only if the source has ended.
+    async fn run(
+        mut self,
+        mut events: mpsc::Receiver<Vec<Event>>,
+        mut commands: mpsc::UnboundedReceiver<Command>,
+    ) -> anyhow::Result<()> {
         let mut messages = Vec::new();
         loop {
             self.report();
@@ -106,27 +93,28 @@ impl Writer {
                     anyhow::ensure!(count > 0, "the source of objects has ended");
                     self.take_in(messages.drain(..).flatten());
                 }
-                Some(command) = self.commands.recv() => command(&mut self),
-                done = kernel_progress(&mut self.role) => {
-                    if let Some(done) = done? {
-                        self.status.note(|notes| notes.names_ahead_of_rules = false);
-                        self.latency.programmed(done.ticket, self.status.timings());
-                        if self.gate.programmed(done.ticket) {
-                            self.publish();
-                        }
-                        done.health_checks.map(|checks| self.health_checks.send_replace(checks));
-                    }
-                }
+                Some(command) = commands.recv() => self.obey(command),
+                () = self.handles.config.changed() => {}
                 () = until(self.gate.deadline()) => self.stop_waiting_for_rules(),
                 () = until(self.trim_at) => self.trim(),
             }
-            self.dispatch();
         }
     }
 
     /// The newest view, with names that may not be published yet.
     fn latest(&self) -> &View {
         self.restored.as_ref().unwrap_or(self.index.view())
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::SetRole(role) => self.set_role(role),
+            Command::Programmed(ticket) => self.programmed(ticket),
+            Command::Restore { view, current_at } => self.restore(view, current_at),
+            Command::LatestView(reply) => drop(reply.send(self.latest().clone())),
+            Command::Problems(reply) => drop(reply.send(lookup::problems(&self.index, self.latest()))),
+            Command::Service(key, reply) => drop(reply.send(lookup::service(&self.index, self.latest(), &key))),
+        }
     }
 
     fn take_in(&mut self, events: impl Iterator<Item = Event>) {
@@ -139,15 +127,15 @@ impl Writer {
             }
             self.index.handle(event);
         }
-        let changes = self.index.commit(snapshot::unix_time() as u32);
+        let changes = self.index.commit(unix_time() as u32);
         for request in self.index.take_requests() {
             // A source that has no use for requests has hung up.
             let _ = self.requests.send(request);
         }
         let Some(mut changes) = changes else { return };
-        self.live.send_if_modified(|live| !std::mem::replace(live, true));
+        self.handles.state.set_field(|state| &mut state.live, true);
         let api_servers = self.index.view().api_servers();
-        if let (Source::Api(api), true) = (&*self.source, api_servers != self.api_servers) {
+        if let (Source::Api(api), true) = (&*self.handles.source, api_servers != self.api_servers) {
             api.learn_servers(&api_servers);
             self.api_servers = api_servers;
         }
@@ -163,24 +151,23 @@ impl Writer {
         }
     }
 
-    fn restore(&mut self, view: View) {
+    fn restore(&mut self, view: View, current_at: u64) {
         if !self.index.view().is_synced() {
             tracing::warn!(services = view.service_count(), "no complete list yet: serving the state file meanwhile");
+            self.handles.state.set_field(|state| &mut state.restored_from, Some(current_at));
             let changes = everything_in(&view);
             self.restored = Some(view);
             self.admit(changes);
         }
     }
 
-    /// Gives the role that it had.
-    fn assume(&mut self, role: Role) -> Role {
+    fn set_role(&mut self, role: Role) {
         let starts_afresh = matches!(role, Role::Proxy(_)) || matches!(self.role, Role::Dormant);
-        let old = std::mem::replace(&mut self.role, role);
+        self.role = role;
         if starts_afresh && self.latest().is_synced() {
             self.gate = Gate::default();
             self.admit(everything_in(self.latest()));
         }
-        old
     }
 
     fn admit(&mut self, changes: Changes) {
@@ -190,17 +177,29 @@ impl Writer {
         self.ticket = self.ticket.next();
         let latest = self.restored.as_ref().unwrap_or(self.index.view());
         self.gate.admit(latest, &changes, self.ticket, Instant::now());
-        match &mut self.role {
-            Role::Proxy(kernel) => kernel.queue(changes.services.into_iter().map(|(key, _)| key)),
+        match &self.role {
+            Role::Proxy(proxy) => {
+                let changed = changes.services.into_iter().map(|(key, _)| key).collect();
+                // A proxy that has stopped is about to set another role.
+                let _ = proxy.send(Update { view: latest.clone(), changed, ticket: self.ticket });
+            }
             Role::DnsOnly => drop(self.gate.programmed(self.ticket)),
             Role::Dormant | Role::Waiting => {}
         }
         self.publish();
     }
 
+    fn programmed(&mut self, ticket: Ticket) {
+        self.handles.state.set_field(|state| &mut state.names_ahead_of_rules, false);
+        self.handles.state.read(|state| self.latency.programmed(ticket, state));
+        if self.gate.programmed(ticket) {
+            self.publish();
+        }
+    }
+
     fn stop_waiting_for_rules(&mut self) {
         let has_proxy = matches!(self.role, Role::Proxy(_));
-        if has_proxy && !self.status.note(|notes| std::mem::replace(&mut notes.names_ahead_of_rules, true)) {
+        if has_proxy && self.handles.state.set_field(|state| &mut state.names_ahead_of_rules, true) {
             tracing::warn!("the proxy is more than a second behind, so DNS goes on without it");
         }
         self.gate.expire(Instant::now());
@@ -211,27 +210,23 @@ impl Writer {
         let view = self.gate.visible(self.latest());
         // While a new first view is held, the one before it is still the best that we have.
         if view.is_synced() {
-            if view.is_live() && !self.view.load().is_live() {
+            if view.is_live() && !self.handles.view.load().is_live() {
                 tracing::info!(services = view.service_count(), "the cache is synced");
             }
-            self.view.publish(view);
-        }
-    }
-
-    fn dispatch(&mut self) {
-        let latest = self.restored.as_ref().unwrap_or(self.index.view());
-        if let (Role::Proxy(kernel), true) = (&mut self.role, latest.is_synced()) {
-            let ours = || Place::find(&self.dns, latest, &self.index).frontends(self.dns.port);
-            kernel.dispatch(latest, self.ticket, || if self.dns_declined { Vec::new() } else { ours() });
+            self.handles.view.publish(view);
         }
     }
 
     fn report(&self) {
-        let mut place = Place::find(&self.dns, self.latest(), &self.index);
+        let Handles { config, view, condition, .. } = &self.handles;
+        let mut place = config.read(|config| match self.latest() {
+            latest if latest.is_synced() => Place::find(&config.dns, latest),
+            _ => Place::find_unsynced(&config.dns, &self.index),
+        });
         // DNS must not take queries from its pods before it can answer them.
-        place.synced = self.view.load().is_synced();
+        place.synced = view.load().is_synced();
         if place.synced {
-            self.status.ready(Part::Cache);
+            condition.met();
         } else {
             let kinds: Vec<_> = self.index.unlisted().map(|kind| format!("{kind}s")).collect();
             let awaited = match (kinds.is_empty(), self.latest().is_synced()) {
@@ -239,13 +234,13 @@ impl Writer {
                 (true, false) => "Endpoints of Services that have no slice".into(),
                 (false, false) => format!("list of {}", kinds.join(", ")),
             };
-            self.status.wait(Part::Cache, format!("the cache is waiting for the {awaited}"));
+            condition.unmet(format!("the cache is waiting for the {awaited}"));
         }
-        self.dns_place.send_if_modified(|old| std::mem::replace(old, place.clone()) != place);
+        self.handles.place.set(place);
     }
 
     fn trim(&mut self) {
-        let busy = matches!(&self.role, Role::Proxy(kernel) if kernel.is_busy());
+        let busy = self.handles.proxy.read(|proxy| proxy.busy);
         self.trim_at = busy.then(|| Instant::now() + TRIM_DELAY);
         if !busy {
             tokio::task::spawn_blocking(memory::trim);
@@ -255,18 +250,4 @@ impl Writer {
 
 fn everything_in(view: &View) -> Changes {
     Changes { services: view.services().map(|service| (service.spec.key.clone(), None)).collect() }
-}
-
-async fn kernel_progress(role: &mut Role) -> anyhow::Result<Option<kernel::Done>> {
-    match role {
-        Role::Proxy(kernel) => kernel.progress().await,
-        _ => std::future::pending().await,
-    }
-}
-
-async fn until(deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => tokio::time::sleep_until(deadline.into()).await,
-        None => std::future::pending().await,
-    }
 }

@@ -1,31 +1,23 @@
-//! What `status` and `explain` tell: gathered in the daemon, and printed by the command as text or JSON.
+//! The reports that the daemon gathers and the commands print, as plain data.
 
 mod explanation;
-mod problems;
+mod facts;
 mod status;
 
 use std::fmt::Display;
-use std::io::{ErrorKind, Write};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-pub use explanation::Explanation;
-pub use problems::Problems;
-pub use status::{Counts, DataState, StatusReport, data_age};
+pub use self::explanation::{Answer, Explanation};
+pub use self::facts::{Facts, Upstream};
+pub use self::status::{Counts, Data, DataState, Problem, StatusReport};
 
-use crate::cli::Format;
-
-pub fn print(report: &(impl Serialize + Display), format: Format) -> anyhow::Result<()> {
-    let text = match format {
-        Format::Text => report.to_string(),
-        Format::Json => serde_json::to_string_pretty(report)? + "\n",
-    };
-    // Whatever a name holds, it cannot move the cursor or change the colours.
-    let text = text.replace(|character: char| character.is_control() && character != '\n', "\u{fffd}");
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
+/// Sent unasked to whoever connects to a `--probe-socket`.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ProbeReport {
+    pub alive: bool,
+    pub waiting_for: Vec<String>,
 }
 
 /// The items with commas between them, or `none`.

@@ -1,4 +1,4 @@
-//! Follows the configuration file while the daemon runs.
+//! The part that follows the configuration file while the daemon runs.
 
 mod file;
 
@@ -6,41 +6,55 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use portolan_common::config::Config;
+use portolan_dnsd::Server;
 
 pub use self::file::ConfigFile;
-use crate::daemon::Daemon;
 use crate::logging;
-use crate::report::listed;
+use crate::part::Tasks;
+use crate::state::{ConfigFileState, Publisher, Readiness};
 
 /// The file is read, and not watched: a kubelet swaps a link above it, and editors replace or rewrite it.
 const POLL: Duration = Duration::from_millis(500);
 
-/// Never returns.
-pub async fn follow(daemon: &Daemon, file: ConfigFile) {
+pub struct Handles {
+    pub file: ConfigFile,
+    /// It is asked first, because it can refuse settings: a CA file may be missing.
+    pub dns: Option<Arc<Server>>,
+    pub readiness: Readiness,
+    /// The settings in force.
+    pub config: Publisher<Arc<Config>>,
+    pub state: Publisher<ConfigFileState>,
+}
+
+pub fn spawn(tasks: &mut Tasks, handles: Handles) {
+    tasks.spawn(follow(handles));
+}
+
+async fn follow(handles: Handles) -> anyhow::Result<()> {
+    let Handles { file, readiness, config, state, .. } = &handles;
     let (mut previous, mut applied, mut kept) = (None, None, None);
     loop {
         let reader = file.clone();
-        let Ok(text) = tokio::task::spawn_blocking(move || reader.read()).await else { continue };
+        let text = tokio::task::spawn_blocking(move || reader.read()).await?;
         // An editor may write the file in several steps.
         let settled = previous.replace(text.clone()).as_ref() == Some(&text);
         if settled && (applied.is_none() || text.as_ref().ok() != applied.as_ref()) {
-            let outcome =
-                text.and_then(|text| apply(daemon, file.parse(&text, Some(&daemon.config()))?).map(|()| text));
-            report_fault(daemon, outcome.as_ref().err());
+            let outcome = text.and_then(|text| apply(&handles, &text).map(|()| text));
+            report_fault(state, outcome.as_ref().err());
             applied = outcome.ok();
         }
         // Only settings that have worked are good: not those that wait for a restart, or that never got ready.
-        let running = daemon.config();
-        if kept.as_ref().is_none_or(|kept| !Arc::ptr_eq(kept, &running)) && daemon.status.waiting_for().is_empty() {
+        let running = config.read(Arc::clone);
+        if kept.as_ref().is_none_or(|kept| !Arc::ptr_eq(kept, &running)) && readiness.is_ready() {
             let (file, running) = (file.clone(), kept.insert(running).clone());
-            let _ = tokio::task::spawn_blocking(move || file.keep(&running)).await;
+            tokio::task::spawn_blocking(move || file.keep(&running)).await?;
         }
         tokio::time::sleep(POLL).await;
     }
 }
 
-fn report_fault(daemon: &Daemon, fault: Option<&String>) {
-    if daemon.status.note(|notes| std::mem::replace(&mut notes.config_fault, fault.cloned())).as_ref() != fault {
+fn report_fault(state: &Publisher<ConfigFileState>, fault: Option<&String>) {
+    if state.set_field(|state| &mut state.fault, fault.cloned()) {
         match fault {
             Some(fault) => tracing::error!("keeping the last good settings: {fault}"),
             None => tracing::info!("the configuration is good again"),
@@ -48,25 +62,20 @@ fn report_fault(daemon: &Daemon, fault: Option<&String>) {
     }
 }
 
-fn apply(daemon: &Daemon, mut config: Config) -> Result<(), String> {
-    let running = daemon.config();
+fn apply(Handles { file, dns, config: in_force, state, .. }: &Handles, text: &str) -> Result<(), String> {
+    let running = in_force.read(Arc::clone);
+    let mut config = file.parse(text, Some(&running))?;
     let held_back = hold_back(&mut config, &running);
     if config != *running {
-        daemon.dns.iter().try_for_each(|dns| dns.reconfigure(&config)).map_err(|error| error.to_string())?;
+        dns.iter().try_for_each(|dns| dns.reconfigure(&config)).map_err(|error| error.to_string())?;
         logging::set_level(config.log.level);
-        daemon.writer.reconfigure(&config);
-        daemon.config.send_replace(Arc::new(config));
+        in_force.set(Arc::new(config));
         tracing::info!("applied the changed configuration");
     }
-    let before = daemon.status.note(|notes| std::mem::replace(&mut notes.needs_restart, held_back.clone()));
-    if before != held_back && !held_back.is_empty() {
-        tracing::warn!("{}", restart_needed(&held_back));
+    if state.set_field(|state| &mut state.needs_restart, held_back) {
+        state.read(ConfigFileState::restart_warning).inspect(|warning| tracing::warn!("{warning}"));
     }
     Ok(())
-}
-
-pub fn restart_needed(keys: &[&str]) -> String {
-    format!("a change of {} takes effect only after a restart", listed(keys))
 }
 
 /// Puts the running value back into each key that only a start can apply, and names those that differed.

@@ -1,10 +1,11 @@
-//! Where DNS should answer, as the configuration and the cluster say.
+//! Where DNS should answer, as the configuration and the cluster say. The reconciler publishes it.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use portolan_common::cache::{Index, View};
 use portolan_common::config::{DnsConfig, Intercept};
-use portolan_common::model::{Protocol, ServiceKey};
+use portolan_common::model::{Protocol, ServiceKey, ServiceSpec};
 use portolan_proxy::plan::Address;
 
 /// kubespray uses the second name, and everyone else the first.
@@ -25,10 +26,20 @@ pub struct Place {
 }
 
 impl Place {
-    /// Until `view` is synced, the Service may be known to the index alone.
-    pub fn find(config: &DnsConfig, view: &View, index: &Index) -> Self {
-        let spec_of =
-            |key: &ServiceKey| if view.is_synced() { view.service(key).map(|it| &it.spec) } else { index.spec(key) };
+    pub fn find(config: &DnsConfig, view: &View) -> Self {
+        Self::with_specs(config, view, |key| view.service(key).map(|service| &service.spec))
+    }
+
+    /// Before the first view, when the DNS Service may be known to the index alone.
+    pub fn find_unsynced(config: &DnsConfig, index: &Index) -> Self {
+        Self::with_specs(config, index.view(), |key| index.spec(key))
+    }
+
+    fn with_specs<'a>(
+        config: &'a DnsConfig,
+        view: &View,
+        spec_of: impl Fn(&ServiceKey) -> Option<&'a Arc<ServiceSpec>>,
+    ) -> Self {
         let spec = match &config.service {
             Some(key) => spec_of(key),
             None => USUAL_SERVICES.iter().find_map(|name| spec_of(&ServiceKey::parse(name)?)),

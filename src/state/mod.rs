@@ -1,0 +1,89 @@
+//! What the daemon's parts publish. Each type here travels on a channel of its own, which one part writes.
+
+mod cache;
+mod channel;
+mod place;
+mod proxy;
+mod readiness;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use portolan_common::config::Config;
+
+pub use self::cache::{CacheState, unix_time};
+pub use self::channel::{Publisher, Subscriber};
+pub use self::place::Place;
+pub use self::proxy::{Heartbeat, ProxyState};
+pub use self::readiness::{Condition, Readiness};
+
+/// Where this daemon stands among the daemons of its node. The leader publishes it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Leadership {
+    #[default]
+    Starting,
+    /// Another daemon leads, and we will ask for its place once we can fill it.
+    TakingOver,
+    Leading,
+    /// We no longer write the kernel, but answer until the successor does.
+    HandingOver,
+    StandingBy,
+}
+
+/// How the configuration file differs from the settings in force. Config reload publishes it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ConfigFileState {
+    /// What is wrong with the file, while its last good settings stand in.
+    pub fault: Option<String>,
+    /// Keys whose new values are not in force.
+    pub needs_restart: Vec<&'static str>,
+}
+
+impl ConfigFileState {
+    pub fn restart_warning(&self) -> Option<String> {
+        let keys = self.needs_restart.join(", ");
+        (!keys.is_empty()).then(|| format!("a change of {keys} takes effect only after a restart"))
+    }
+}
+
+/// The DNS part publishes it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DnsState {
+    /// Where DNS listens.
+    pub addresses: Vec<SocketAddr>,
+    /// Why the DNS Service is left to its pods.
+    pub declined: Option<String>,
+    pub drift_repairs: u64,
+}
+
+/// The state file's part publishes it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct StateFileState {
+    /// Why the last save failed.
+    pub fault: Option<String>,
+}
+
+/// How many problems the cluster's objects had a few seconds ago. The Events part publishes it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ProblemCount(pub usize);
+
+/// The reading ends that `status` and the metrics report from.
+#[derive(Clone)]
+pub struct Published {
+    pub readiness: Readiness,
+    /// The settings in force.
+    pub config: Subscriber<Arc<Config>>,
+    pub config_file: Subscriber<ConfigFileState>,
+    pub cache: Subscriber<CacheState>,
+    pub proxy: Subscriber<ProxyState>,
+    pub dns: Subscriber<DnsState>,
+    pub state_file: Subscriber<StateFileState>,
+    pub problems: Subscriber<ProblemCount>,
+}
+
+impl Published {
+    /// How often another program changed our rules or routes, and they were repaired.
+    pub fn drift_repairs(&self) -> u64 {
+        self.proxy.read(|proxy| proxy.drift_repairs) + self.dns.read(|dns| dns.drift_repairs)
+    }
+}
