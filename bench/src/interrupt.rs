@@ -5,6 +5,9 @@ use std::time::{Duration, Instant};
 
 use tokio::signal::unix::{SignalKind, signal};
 
+/// What a shell reports for a program that Ctrl-C has ended.
+pub const EXIT_STATUS: u8 = 130;
+
 static REQUESTED: AtomicBool = AtomicBool::new(false);
 
 pub fn listen() -> anyhow::Result<()> {
@@ -20,7 +23,7 @@ pub fn listen() -> anyhow::Result<()> {
                 _ = terminate.recv() => {}
             }
             if REQUESTED.swap(true, Relaxed) {
-                std::process::exit(crate::INTERRUPTED.into());
+                std::process::exit(EXIT_STATUS.into());
             }
         }
     };

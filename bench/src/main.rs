@@ -17,9 +17,6 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-/// What a shell reports for a program that Ctrl-C has ended.
-const INTERRUPTED: u8 = 130;
-
 /// Measures any DNS server or Service proxy, and compares Portolan with its peers.
 #[derive(Parser)]
 #[command(version)]
@@ -58,7 +55,7 @@ fn main() -> ExitCode {
         eprintln!("{error:#}");
     }
     match outcome {
-        _ if interrupt::is_requested() => ExitCode::from(INTERRUPTED),
+        _ if interrupt::is_requested() => ExitCode::from(interrupt::EXIT_STATUS),
         Ok(()) => ExitCode::SUCCESS,
         Err(_) => ExitCode::FAILURE,
     }

@@ -8,3 +8,4 @@ pub mod model;
 pub mod source;
 pub mod state_file;
 pub mod text_file;
+mod yaml;

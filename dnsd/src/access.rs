@@ -1,12 +1,14 @@
 //! Who gets answers. No listener is an open resolver, and no default cuts off a pod.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ipnet::IpNet;
 use nix::sys::socket::SockaddrStorage;
 use portolan_common::cache::View;
 use portolan_common::config::Config;
 use portolan_common::model::Family;
+
+use crate::wire::Transport;
 
 /// What the Internet does not route, and so what clusters take their addresses from.
 const PRIVATE: [IpNet; 9] = [
@@ -30,6 +32,13 @@ pub enum Audience {
     Cluster,
     /// It is on an address of the node, which may be public.
     Node,
+}
+
+#[derive(Clone, Copy)]
+pub struct Client {
+    pub address: SocketAddr,
+    pub transport: Transport,
+    pub audience: Audience,
 }
 
 pub struct Access {

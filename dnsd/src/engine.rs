@@ -10,9 +10,9 @@ use portolan_common::cache::SharedView;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
-use crate::answer::{Client, Context, Need, Step, Waited};
+use crate::access::Client;
+use crate::answer::{Context, Need, Settings, Step, Waited};
 use crate::forward::Lookup;
-use crate::settings::Settings;
 use crate::stats::Counters;
 use crate::wire::Shuffler;
 

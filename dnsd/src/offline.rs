@@ -7,9 +7,9 @@ use std::time::Instant;
 use portolan_common::cache::View;
 use portolan_common::config::Config;
 
-use crate::answer::{Client, Context, Need, Step, Waited};
+use crate::access::Client;
+use crate::answer::{Context, Need, NodeFacts, Settings, Step, Waited};
 use crate::forward::Entry;
-use crate::settings::{NodeFacts, Settings};
 use crate::stats::Counters;
 use crate::wire::{Rcode, Shuffler};
 use crate::{Audience, Error, Transport};

@@ -6,7 +6,7 @@ use hickory_proto::rr::RecordType;
 use portolan_common::config::{QueryLogConfig, QueryResult};
 
 use crate::Error;
-use crate::answer::Client;
+use crate::access::Client;
 use crate::stats::{Counters, Outcome, Source};
 use crate::wire::{Name, Query, Type, name};
 

@@ -13,11 +13,11 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 
+use crate::answer::{NodeFacts, Settings};
 use crate::engine::Engine;
 use crate::files::Followed;
 use crate::listen::{Connections, tcp, udp};
 use crate::liveness::Liveness;
-use crate::settings::{NodeFacts, Settings};
 use crate::{Audience, Error, Stats, access};
 
 /// How often files are looked at, and runtimes show that they are alive.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use portolan_common::config::{Config, MAX_FILE};
 use serde_json::{Map, Value, json};
 
-use crate::Imported;
+use crate::imported::Imported;
 use crate::note::{Error, Fate, Note, Place, Setting};
 
 #[derive(Default)]

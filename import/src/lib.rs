@@ -6,31 +6,15 @@
 mod corefile;
 mod dns;
 mod draft;
+mod imported;
 mod input;
 mod kube_proxy;
 mod note;
 
-use portolan_common::config::Config;
-
 use crate::draft::Draft;
+pub use crate::imported::Imported;
 pub use crate::input::Input;
 pub use crate::note::{Error, Fate, Note, Place};
-
-#[derive(Debug)]
-pub struct Imported {
-    pub config: Config,
-    /// The keys of `config` that differ from the defaults.
-    pub yaml: String,
-    /// The gravest last, where a terminal still shows them. Those of one fate are in the order of their lines.
-    pub notes: Vec<Note>,
-}
-
-impl Imported {
-    pub fn summary(&self) -> String {
-        let count = |fate| format!("{} {fate}", self.notes.iter().filter(|note| note.fate == fate).count());
-        format!("Imported, with notes: {}.", [Fate::Lost, Fate::Changed, Fate::Unneeded].map(count).join(", "))
-    }
-}
 
 /// Fails only for input that cannot be read. A setting that we lack is a note.
 pub fn import(corefile: Option<&Input>, kube_proxy: Option<&Input>) -> Result<Imported, Error> {

@@ -7,7 +7,7 @@ use portolan_common::config::{Config, Intercept, Mode};
 use portolan_lab::{Addresses, Cluster, Portolan, Service, Wiring, json, sealed};
 
 use crate::operator::{self, Operator};
-use crate::{BINARY, source};
+use crate::project::{BINARY, source};
 
 fn run(script: &str) -> Result<String, String> {
     let mut shell = Command::new("bash");

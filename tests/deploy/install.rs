@@ -7,8 +7,8 @@ use portolan_lab::{Addresses, json};
 use serde_json::Value;
 
 use crate::operator::commands;
+use crate::project::source;
 use crate::scene::{DAEMONS, SHOP, Scene, wait};
-use crate::source;
 use crate::traffic::Traffic;
 
 const STATIC: &str = "app.kubernetes.io/component=static";

@@ -6,17 +6,9 @@ mod install;
 mod migrate;
 mod modes;
 mod operator;
+mod project;
 mod scene;
 mod traffic;
-
-use std::path::{Path, PathBuf};
-
-const BINARY: &str = env!("CARGO_BIN_EXE_portolan");
-
-/// A file of the repository.
-fn source(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
-}
 
 /// One boot serves every story: the first two leave the node as bare as they found it, but for its CNI config.
 #[test]

@@ -5,8 +5,8 @@ use std::fs;
 use portolan_lab::Addresses;
 use portolan_lab::dns::RecordType;
 
+use crate::project::source;
 use crate::scene::{DAEMONS, Scene, wait};
-use crate::source;
 
 const KUBE_PROXY: &str = "k8s-app=kube-proxy";
 

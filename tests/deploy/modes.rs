@@ -8,7 +8,7 @@ use portolan_lab::{
     json, sealed, tool, wait_until,
 };
 
-use crate::BINARY;
+use crate::project::BINARY;
 use crate::scene::{CART, SHOP, SHOP_NAME, STATIC_BINARY, Scene, wait};
 use crate::traffic::{PAUSE, PAUSE_FOR_GUEST, Traffic};
 

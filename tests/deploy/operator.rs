@@ -9,7 +9,7 @@ use std::{env, fs};
 use portolan_lab::{Cluster, EMULATED_PATIENCE, Lab, tool};
 use serde_json::Value;
 
-use crate::source;
+use crate::project::source;
 
 pub struct Operator {
     home: PathBuf,
@@ -78,7 +78,7 @@ pub fn commands(page: &str, heading: &str) -> Vec<String> {
 
 /// A PATH with the lab's tools and `portolan`.
 pub fn path() -> String {
-    let programs = [tool("helm"), tool("kubectl"), Path::new(crate::BINARY).into()];
+    let programs = [tool("helm"), tool("kubectl"), Path::new(crate::project::BINARY).into()];
     let folders = programs.map(|program| format!("{}:", program.parent().unwrap().display()));
     folders.concat() + &env::var("PATH").unwrap()
 }

@@ -14,7 +14,7 @@ use portolan_lab::{
 use serde_json::Value;
 
 use crate::operator::{self, Operator};
-use crate::source;
+use crate::project::source;
 use crate::traffic::{PAUSE_FOR_GUEST, Traffic};
 
 /// Takes the traffic that must lose nothing, so its backend stays. Removing a backend cuts off its UDP replies, and

@@ -6,7 +6,8 @@ use portolan_lab::{json, wait_for};
 
 use crate::case::{ALL_FRONTENDS, Case, Frontend, Sight, Sights, Source, reaches};
 use crate::differences::Ability;
-use crate::observe::{Path, catch_up, sample, settle};
+use crate::observe::{catch_up, settle, start};
+use crate::path::{Path, sample};
 use crate::scene::{Client, Scene, Server};
 use crate::subject::{Proxy, Settings};
 
@@ -26,7 +27,7 @@ fn stays(scene: &Scene, proxy: &mut Proxy, sticky: Case) {
     assert_eq!(pins(scene, &sticky), first, "another Service's change moved a pin");
 
     proxy.stop();
-    *proxy = scene.start(&Settings::default());
+    *proxy = start(scene, &Settings::default());
     let restarted = pins(scene, &sticky);
     if scene.subject.can(Ability::KeepPinsOverRestart) {
         assert_eq!(restarted, first, "a restart moved a pin");

@@ -3,7 +3,8 @@
 use portolan_lab::{Addresses, Probe, Protocol, probe_all, wait_until};
 
 use crate::case::{Case, PORT};
-use crate::observe::{catch_up, silence};
+use crate::observe::catch_up;
+use crate::path::silence;
 use crate::scene::{Client, Scene, Server, TARGET_PORT, on_port};
 
 pub fn service_addresses_are_not_announced(scene: &Scene) {

@@ -5,7 +5,7 @@ use portolan_lab::Protocol;
 
 use crate::case::Frontend::*;
 use crate::case::{Case, PORT, Row, Sight, Sights, Source, reaches, reaches_port, refused};
-use crate::observe::Path;
+use crate::path::Path;
 use crate::scene::{Client, HOST_DAEMON_PORT, Scene, Server};
 use crate::subject::Subject;
 

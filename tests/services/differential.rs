@@ -6,7 +6,8 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 use crate::case::{ALL_FRONTENDS, Case, EVERYONE, Sights, dropped};
-use crate::observe::{Path, catch_up, sample, silence};
+use crate::observe::{catch_up, start};
+use crate::path::{Path, sample, silence};
 use crate::scene::{Client, OTHER_TARGET_PORT, Scene, Server, ZONE};
 use crate::subject::{Settings, Subject};
 
@@ -25,7 +26,7 @@ fn random_services_reach_the_same_backends_from_the_same_sources_as_under_kube_p
         blanks.iter().for_each(|case| case.serve_beyond(&ALL_FRONTENDS));
 
         // Portolan gets to the final objects by way of others. kube-proxy reads only the final ones.
-        let mut portolan = scene.start(&Settings::default());
+        let mut portolan = start(&scene, &Settings::default());
         let mut cases = Vec::new();
         for _ in 0..2 {
             cases = blanks.iter().map(|blank| random_case(&scene, blank.clone(), &mut random)).collect();

@@ -14,6 +14,7 @@ mod differential;
 mod health;
 mod main_job;
 mod observe;
+mod path;
 mod scene;
 mod settings;
 mod subject;
@@ -23,8 +24,6 @@ use portolan_lab::{Lab, Wiring};
 
 use crate::scene::Scene;
 use crate::subject::{Settings, Subject};
-
-const PORTOLAN: &str = env!("CARGO_BIN_EXE_portolan");
 
 macro_rules! suite {
     ($name:ident, $subject:ident, $run:ident) => {
@@ -65,7 +64,7 @@ fn tables(lab: &Lab, subject: Subject, wiring: Wiring) {
         if settings.masquerade_bit.is_some() {
             settings::take_the_default_mark(&scene);
         }
-        let mut proxy = scene.start(&settings);
+        let mut proxy = observe::start(&scene, &settings);
         failures.extend(observe::verify(&scene, &cases));
         proxy.stop();
         cases.iter().for_each(|case| case.delete());
@@ -76,7 +75,7 @@ fn tables(lab: &Lab, subject: Subject, wiring: Wiring) {
 /// What takes more than one step to show.
 fn stories(lab: &Lab, subject: Subject) {
     let scene = Scene::new(lab, subject, Wiring::Routed);
-    let mut proxy = scene.start(&Settings::default());
+    let mut proxy = observe::start(&scene, &Settings::default());
     arp::service_addresses_are_not_announced(&scene);
     arp::another_nodes_address_stays_with_that_node(&scene);
     health::node_port_counts_ready_local_endpoints(&scene);

@@ -7,8 +7,7 @@ use portolan_lab::{
     Addresses, Cluster, Lab, Outcome, Pod, Portolan, Probe, Protocol, Service, Wiring, probe_all, sealed, wait_for,
 };
 
-use crate::PORTOLAN;
-use crate::subject::{Settings, Subject};
+use crate::subject::{PORTOLAN, Settings, Subject};
 
 #[test]
 fn a_pod_resolves_and_reaches_a_service_in_nftables_mode() {

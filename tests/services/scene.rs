@@ -9,8 +9,7 @@ use portolan_lab::{
     is_emulated,
 };
 
-use crate::observe::catch_up;
-use crate::subject::{Proxy, Settings, Subject};
+use crate::subject::Subject;
 
 /// Every backend serves both ports.
 pub const TARGET_PORT: u16 = 8080;
@@ -128,15 +127,6 @@ impl<'a> Scene<'a> {
         };
         scene.cluster.apply(scene.node_object());
         scene
-    }
-
-    pub fn start(&self, settings: &Settings) -> Proxy {
-        let proxy = self.subject.start(&self.node, &self.cluster, settings);
-        // Portolan is held to its word that it is ready. kube-proxy may still have a full sync to come.
-        if self.subject == Subject::KubeProxy {
-            catch_up(self);
-        }
-        proxy
     }
 
     pub fn node_object(&self) -> NodeObject {

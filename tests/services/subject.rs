@@ -3,7 +3,7 @@
 use portolan_lab::{Cluster, KubeProxy, KubeProxyMode, Node, POD_CIDRS, Portolan, Process, json, wait_until};
 use serde_json::Value;
 
-use crate::PORTOLAN;
+pub const PORTOLAN: &str = env!("CARGO_BIN_EXE_portolan");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Subject {

@@ -9,6 +9,7 @@ use serde_path_to_error::{Path, Segment};
 use serde_saphyr::Spanned;
 
 use super::error::{Fault, Faults};
+use crate::yaml;
 
 const MAX_FAULTS: usize = 20;
 
@@ -24,7 +25,7 @@ impl Document {
         // Under YAML 1.1, `mode: off` would be a boolean.
         let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
         let roots: Vec<Spanned<Node>> = serde_saphyr::from_str_multiple_with_options(text, options)
-            .map_err(|error| Fault::of_file(error.location().map(|at| at.line()), crate::source::yaml_cause(&error)))?;
+            .map_err(|error| Fault::of_file(error.location().map(|at| at.line()), yaml::cause(&error)))?;
         let document = |root: Spanned<Node>| {
             let mut lines = HashMap::from([(String::new(), root.referenced.line())]);
             Self { value: root.value.flatten("", &mut lines), lines }

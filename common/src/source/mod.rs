@@ -10,7 +10,6 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 
 pub use api::{Api, ApiError, Traffic};
-pub(crate) use manifests::yaml_cause;
 pub use manifests::{Manifest, ManifestError, ManifestFolder};
 
 use crate::cache::{Event, Request};

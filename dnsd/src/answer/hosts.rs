@@ -7,7 +7,7 @@ use portolan_common::config::{DnsConfig, Domain};
 use smallvec::SmallVec;
 
 use super::cluster::Reverse;
-use crate::settings::seconds;
+use crate::ttl::seconds;
 use crate::wire::{Rcode, Reply, Section, Shuffler, Type, name};
 
 pub struct Hosts {

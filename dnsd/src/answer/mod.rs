@@ -1,32 +1,25 @@
 //! The function that answers a packet. It does no I/O and never waits: it says what it would have to wait for.
 
-pub mod cluster;
-pub mod hosts;
+mod cluster;
+mod hosts;
 mod outside;
-pub mod rules;
+mod rules;
+mod settings;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
 use portolan_common::cache::View;
 
 use self::cluster::Reverse;
-use crate::access::Audience;
+pub use self::settings::{NodeFacts, Settings};
+use crate::access::Client;
 use crate::forward::{Entry, Key, Lookup};
-use crate::settings::Settings;
 use crate::stats::{Counters, Outcome, Source};
-use crate::wire::{CLASS_IN, Name, Query, Rcode, Reply, Section, Shuffler, Transport, Type, Unreadable, flag, name};
+use crate::wire::{CLASS_IN, Name, Query, Rcode, Reply, Section, Shuffler, Type, Unreadable, flag, name};
 
 /// How many ExternalName Services may lead to each other.
 const MAX_ALIASES: usize = 10;
-
-#[derive(Clone, Copy)]
-pub struct Client {
-    pub address: SocketAddr,
-    pub transport: Transport,
-    pub audience: Audience,
-}
 
 /// What all queries of a batch are answered from.
 #[derive(Clone, Copy)]

@@ -3,7 +3,7 @@
 use portolan_common::config::{DnsConfig, FixedAnswer, FixedResult, NamePattern, Rewrite};
 use smallvec::SmallVec;
 
-use crate::settings::seconds;
+use crate::ttl::seconds;
 use crate::wire::{Name, Rcode, Reply, Shuffler, name};
 
 pub struct Rules {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use portolan_common::config::DnsCacheConfig;
 
-use crate::settings::seconds;
+use crate::ttl::seconds;
 use crate::wire::{CLASS_IN, HEADER_LEN, Name, Rcode, Reply, Section, Shuffler, Type, flag, u16_at};
 
 /// For a denial with no SOA to say how long it holds.

@@ -21,7 +21,8 @@ use hickory_server::zone_handler::MessageResponseBuilder;
 use tokio::net::{TcpListener, TcpStream};
 
 use super::connections::{Connections, Seat};
-use crate::answer::{Client, Waited};
+use crate::access::Client;
+use crate::answer::Waited;
 use crate::engine::Engine;
 use crate::wire::{HEADER_LEN, MAX_QUERY};
 use crate::{Audience, Transport};

@@ -12,7 +12,8 @@ use nix::sys::socket::{setsockopt, sockopt};
 
 use super::batch::{self, Batch, Envelope};
 use super::slice;
-use crate::answer::{Client, Context, Need, Step, Waited};
+use crate::access::Client;
+use crate::answer::{Context, Need, Step, Waited};
 use crate::engine::Engine;
 use crate::liveness::{Liveness, Pulse};
 use crate::wire::Shuffler;

@@ -32,13 +32,12 @@ mod objects;
 mod portolan;
 mod probe;
 mod process;
+mod runtime;
 mod seal;
 mod tools;
 mod upstream;
 mod vm;
 mod wait;
-
-use std::sync::LazyLock;
 
 pub use addresses::{Addresses, Family, POD_CIDRS, Protocol, SERVICE_CIDRS};
 pub use api_server::ApiServer;
@@ -54,20 +53,10 @@ pub use objects::{Endpoint, EndpointSlice, NodeObject, Service, namespace};
 pub use portolan::Portolan;
 pub use probe::{Answer, Connection, HttpResponse, Outcome, Probe, probe_all};
 pub use process::{Process, first_child};
+use runtime::RUNTIME;
 pub use seal::{Ending, sealed, sealed_until};
 pub use serde_json::json;
 pub use tools::{find_tool, tool};
 pub use upstream::Upstream;
-pub use vm::{in_vm, is_emulated};
-pub use wait::{EMULATED_PATIENCE, PATIENCE, reply_timeout, wait_for, wait_until, wait_within};
-
-/// Drives backends, probes and the API client. It is first used by [`Lab`], from the lab's own namespace, so that
-/// its threads stay there.
-static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
-    let workers = std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(2));
-    tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(workers)
-        .enable_all()
-        .build()
-        .expect("start the lab's runtime")
-});
+pub use vm::in_vm;
+pub use wait::{EMULATED_PATIENCE, PATIENCE, is_emulated, reply_timeout, wait_for, wait_until, wait_within};

@@ -6,16 +6,11 @@ use std::process::Command;
 use std::{env, fs};
 
 use crate::seal::{relay, test_arguments, unshare};
+use crate::wait::{GUEST, is_emulated};
 use crate::{Lab, sealed, tools};
 
-const GUEST: &str = "PORTOLAN_LAB_GUEST";
 /// In the machine's time. A busy guest's clock is slower, and its waits should run out first: they say what they saw.
 const TIME_LIMIT_SECONDS: &str = "900";
-
-/// Whether this is the guest, where everything takes ten to fifty times as long.
-pub fn is_emulated() -> bool {
-    env::var_os(GUEST).is_some()
-}
 
 /// [`sealed`], on Debian's kernel under QEMU. The guest has no network device, and reads the machine's files.
 ///

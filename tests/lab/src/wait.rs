@@ -9,13 +9,21 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// The same, for what runs under emulation.
 pub const EMULATED_PATIENCE: Duration = Duration::from_secs(240);
 
+/// This variable is set for a test that runs in a VM.
+pub(crate) const GUEST: &str = "PORTOLAN_LAB_GUEST";
+
+/// Whether this is the guest, where everything takes ten to fifty times as long.
+pub fn is_emulated() -> bool {
+    std::env::var_os(GUEST).is_some()
+}
+
 pub(crate) fn patience() -> Duration {
-    if crate::is_emulated() { EMULATED_PATIENCE } else { PATIENCE }
+    if is_emulated() { EMULATED_PATIENCE } else { PATIENCE }
 }
 
 /// How long a client waits for one reply before it counts as lost. A guest is slow to work off a queue.
 pub fn reply_timeout() -> Duration {
-    Duration::from_secs(if crate::is_emulated() { 20 } else { 5 })
+    Duration::from_secs(if is_emulated() { 20 } else { 5 })
 }
 
 /// Repeats `attempt` until it gives `Ok`. At the deadline it panics with `what` and the last error.

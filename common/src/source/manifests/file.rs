@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use crate::model::{Kind, NetworkPolicy, Object};
 use crate::source::slim;
+use crate::yaml;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ManifestError {
@@ -80,13 +81,6 @@ fn documents(text: &str) -> Result<Vec<Value>, ManifestError> {
     let options = serde_saphyr::options! { budget: budget, strict_booleans: true, with_snippet: false };
     serde_saphyr::from_str_multiple_with_options(text, options).map_err(|error| ManifestError::Syntax {
         line: error.location().map_or(1, |at| at.line()),
-        cause: yaml_cause(&error),
+        cause: yaml::cause(&error),
     })
-}
-
-/// The parser's message without its place, which callers print in their own way.
-pub(crate) fn yaml_cause(error: &serde_saphyr::Error) -> String {
-    let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-    let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
-    cause.chars().map(|character| if character.is_control() { ' ' } else { character }).collect()
 }

@@ -3,6 +3,5 @@
 mod file;
 mod folder;
 
-pub(crate) use file::yaml_cause;
 pub use file::{Manifest, ManifestError};
 pub use folder::ManifestFolder;

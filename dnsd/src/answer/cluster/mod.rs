@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 pub use self::reverse::Reverse;
 use self::service::ServiceName;
 use super::Found;
-use crate::settings::seconds;
+use crate::ttl::seconds;
 use crate::wire::{Name, Rcode, Reply, Section, Shuffler, Type, name};
 
 /// The version of the Kubernetes DNS specification, as TXT data.

@@ -4,13 +4,13 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use portolan_common::config::{Config, Domain, Period, UpstreamAddress};
+use portolan_common::config::{Config, Domain, UpstreamAddress};
 
+use super::cluster::Zone;
+use super::hosts::Hosts;
+use super::rules::Rules;
 use crate::Error;
 use crate::access::Access;
-use crate::answer::cluster::Zone;
-use crate::answer::hosts::Hosts;
-use crate::answer::rules::Rules;
 use crate::forward::{Forwarder, Plan};
 use crate::query_log::QueryLog;
 
@@ -54,9 +54,4 @@ impl Settings {
             max_tcp_connections: dns.max_tcp_connections.into(),
         })
     }
-}
-
-/// A configured TTL.
-pub fn seconds(Period(period): Period) -> u32 {
-    period.as_secs().try_into().unwrap_or(u32::MAX)
 }

@@ -1,0 +1,21 @@
+//! What an import gives.
+
+use portolan_common::config::Config;
+
+use crate::note::{Fate, Note};
+
+#[derive(Debug)]
+pub struct Imported {
+    pub config: Config,
+    /// The keys of `config` that differ from the defaults.
+    pub yaml: String,
+    /// The gravest last, where a terminal still shows them. Those of one fate are in the order of their lines.
+    pub notes: Vec<Note>,
+}
+
+impl Imported {
+    pub fn summary(&self) -> String {
+        let count = |fate| format!("{} {fate}", self.notes.iter().filter(|note| note.fate == fate).count());
+        format!("Imported, with notes: {}.", [Fate::Lost, Fate::Changed, Fate::Unneeded].map(count).join(", "))
+    }
+}
