@@ -1,15 +1,16 @@
-//! The process around the daemon: its limits, its control thread, and its signals.
+//! The process around the daemon: its logging, its allocator, its limits, its control thread and its signals.
+
+pub mod allocator;
+pub mod logging;
 
 use std::io;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::memory;
-
 /// Sets the process up for a daemon, and runs `work` on the control thread.
 pub fn run_daemon(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    memory::configure();
+    allocator::configure();
     // DNS and userspace mode need thousands of descriptors, and the usual soft limit is 1,024.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);

@@ -4,13 +4,16 @@ use portolan_common::cache::View;
 use portolan_common::config::{Mode, ProxyConfig};
 use portolan_common::model::{Service, ServiceKey};
 
-use crate::conntrack::{self, Cleaner};
-use crate::explain::{self, PortReport};
-use crate::health::{HealthCheckIndex, HealthChecks};
-use crate::mode::{self, Flows, Started};
-use crate::plan::{Address, Change};
-use crate::userspace::Userspace;
-use crate::{Dataplane, Drift, Error, Host, Planner, has_rules};
+use crate::error::Error;
+use crate::health_checks::{HealthCheckIndex, HealthChecks};
+use crate::inspect::explain::{self, PortReport};
+use crate::kernel::Drift;
+use crate::kernel::conntrack::{self, Cleaner};
+use crate::kernel::nftables::has_rules;
+use crate::modes::userspace::Userspace;
+use crate::modes::{self, Dataplane, Flows, Started};
+use crate::plan::planner::Planner;
+use crate::plan::{Address, Change, Host};
 
 /// What to do about the rules and routes of other modes, once this one works.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +45,7 @@ impl Proxy {
     /// Chooses the mode. Nothing is written before [`Self::sync`].
     pub fn start(config: &ProxyConfig, leftovers: Leftovers) -> Result<Self, Error> {
         let Started { mode, dataplane, fell_back } =
-            mode::start(config, &Host::new(config, &View::default(), Vec::new()))?;
+            modes::start(config, &Host::new(config, &View::default(), Vec::new()))?;
         let (mut dataplanes, mut cleaner) = (vec![dataplane], None);
         if mode != Mode::Userspace {
             dataplanes.push(Box::new(Userspace::loopback_node_ports(config)));
@@ -153,7 +156,7 @@ impl Proxy {
             conntrack::tune(&self.config.conntrack);
         }
         if self.leftovers == Leftovers::Remove
-            && let Err(error) = mode::clean_up_except(Some(self.mode), Flows::Remove)
+            && let Err(error) = modes::clean_up_except(Some(self.mode), Flows::Remove)
         {
             tracing::warn!("cannot remove what another mode may have left: {error}");
         }

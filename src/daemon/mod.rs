@@ -1,7 +1,21 @@
 //! Wiring only: makes each part, hands it its handles, and waits for a signal or for a part that fails.
 
-mod handover;
-mod term;
+pub mod config_reload;
+mod control;
+mod dns;
+mod events;
+pub mod gather;
+pub mod kube_proxy;
+mod leader;
+mod listeners;
+mod part;
+mod policies;
+mod proxy;
+mod serve;
+pub mod state;
+pub mod state_dir;
+mod state_file;
+mod sync;
 
 use std::sync::Arc;
 
@@ -12,14 +26,12 @@ use portolan_dnsd::Server;
 use portolan_proxy::Leftovers;
 use tokio::net::UnixListener;
 
-use crate::control_part as control;
-use crate::gather::{Inspector, StatusSources};
-use crate::listeners::Listeners;
-use crate::part::{Switch, Tasks};
-use crate::settings::ConfigFile;
-use crate::state::{ConfigFileState, Published, Publisher, Readiness};
-use crate::state_dir::StateDir;
-use crate::{dns, events, kube_proxy, proxy, reconcile, serve, settings, snapshot};
+use self::config_reload::ConfigFile;
+use self::gather::{Inspector, StatusSources};
+use self::listeners::Listeners;
+use self::part::{Switch, Tasks};
+use self::state::{ConfigFileState, Published, Publisher, Readiness};
+use self::state_dir::StateDir;
 
 pub struct Setup {
     pub config: Config,
@@ -69,7 +81,7 @@ impl Daemon {
         let (wanted_place, wanted_health_checks) = (place.subscribe(), health_checks.subscribe());
         let mut tasks = Tasks::new();
 
-        let handles = reconcile::Handles {
+        let handles = sync::Handles {
             source: source.clone(),
             config: published.config.clone(),
             proxy: published.proxy.clone(),
@@ -78,7 +90,7 @@ impl Daemon {
             place,
             condition: readiness.register("the cache"),
         };
-        let reconciler = reconcile::spawn(&mut tasks, handles);
+        let reconciler = sync::spawn(&mut tasks, handles);
 
         let handles = proxy::Handles {
             config: published.config.clone(),
@@ -117,7 +129,7 @@ impl Daemon {
         };
         let kube_proxy = kube_proxy::spawn(&mut tasks, handles);
 
-        let handles = snapshot::Handles {
+        let handles = state_file::Handles {
             node_name: node_name.clone(),
             max_age: config.read(|config| config.state.max_age.0),
             state_dir: state_dir.clone(),
@@ -127,11 +139,14 @@ impl Daemon {
             reconciler,
             state: state_file_state,
         };
-        let state_file = snapshot::spawn(&mut tasks, handles);
+        let state_file = state_file::spawn(&mut tasks, handles);
 
         if let Some(file) = config_file {
             let (dns, readiness) = (server.clone(), readiness.clone());
-            settings::spawn(&mut tasks, settings::Handles { file, dns, readiness, config, state: config_file_state });
+            config_reload::spawn(
+                &mut tasks,
+                config_reload::Handles { file, dns, readiness, config, state: config_file_state },
+            );
         }
 
         let handles = events::Handles {
@@ -158,16 +173,24 @@ impl Daemon {
         let handles = control::Handles { state_dir: state_dir.clone(), status, dns: server };
         let (control, successors) = control::spawn(&mut tasks, handles);
 
-        let handles = term::Handles {
+        let handles = leader::Handles {
             state_dir,
             listeners,
             readiness: readiness.clone(),
             view,
             proxy: published.proxy,
-            switches: term::Switches { dns, http, proxy, state_file: state_file.clone(), events, control, kube_proxy },
+            switches: leader::Switches {
+                dns,
+                http,
+                proxy,
+                state_file: state_file.clone(),
+                events,
+                control,
+                kube_proxy,
+            },
             state: leadership,
         };
-        term::spawn(&mut tasks, handles, successors);
+        leader::spawn(&mut tasks, handles, successors);
         Ok(Self { tasks, readiness, state_file })
     }
 

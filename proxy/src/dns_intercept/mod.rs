@@ -1,0 +1,78 @@
+//! Brings the traffic for DNS addresses to this host: a local route for each, and rules that outrank any proxy's.
+
+pub(crate) mod table;
+
+use std::net::IpAddr;
+
+use portolan_common::model::Family;
+
+use self::table::{Diversion, Interception, others_intercept};
+use crate::error::Error;
+use crate::kernel::routes::{LocalRoutes, Owner, host_addresses};
+
+/// The routes stay when it is dropped, for a successor. The rules go with it.
+#[derive(Default)]
+pub struct DnsAddresses {
+    interception: Option<Interception>,
+    routed: Option<(LocalRoutes, Vec<IpAddr>)>,
+}
+
+impl DnsAddresses {
+    /// Makes exactly these addresses local. `node_addresses` are preferred as the source of the host's own queries,
+    /// which a backend on another node must be able to answer while we are down.
+    pub fn route(&mut self, addresses: &[IpAddr], node_addresses: &[IpAddr]) -> Result<(), Error> {
+        self.routed = None;
+        let own = host_addresses().map_err(Error::when("cannot list this host's addresses"))?;
+        let mut routes = remove_routes_except(addresses)?;
+        for &address in addresses.iter().filter(|address| !address.is_loopback() && !own.contains(address)) {
+            let usable = |source: &&IpAddr| {
+                let link_local = matches!(source, IpAddr::V6(source) if source.is_unicast_link_local());
+                Family::of(**source) == Family::of(address)
+                    && own.contains(source)
+                    && !source.is_loopback()
+                    && !link_local
+            };
+            let source = node_addresses.iter().chain(&own).find(usable).copied();
+            routes.add(address, source).map_err(Error::when(format!("cannot add a local route for {address}")))?;
+        }
+        self.routed = Some((routes, addresses.to_vec()));
+        Ok(())
+    }
+
+    /// The addresses that this or an earlier daemon has made local.
+    pub fn in_kernel() -> Vec<IpAddr> {
+        LocalRoutes::open(Owner::Dns).and_then(|mut routes| routes.list()).unwrap_or_default()
+    }
+
+    /// Whether another daemon, such as a predecessor that stands by, still diverts queries to this host.
+    pub fn diverted_by_another(&self) -> bool {
+        others_intercept(self.interception.as_ref())
+    }
+
+    /// Whether an address has lost its route since [`Self::route`].
+    pub fn has_drifted(&mut self) -> bool {
+        self.routed.as_mut().is_some_and(|(routes, addresses)| !addresses.iter().all(|it| routes.is_local(*it)))
+    }
+
+    /// Diverts exactly these addresses. It fails on a kernel without nftables, where routes have to do alone.
+    pub fn divert(&mut self, diversions: &[Diversion]) -> Result<(), Error> {
+        match &mut self.interception {
+            None if diversions.is_empty() => Ok(()),
+            None => self.interception.insert(Interception::open()?).set(diversions),
+            Some(interception) => interception.set(diversions),
+        }
+    }
+}
+
+fn remove_routes_except(kept: &[IpAddr]) -> Result<LocalRoutes, Error> {
+    let remove = || {
+        let mut routes = LocalRoutes::open(Owner::Dns)?;
+        routes.list()?.into_iter().filter(|old| !kept.contains(old)).try_for_each(|old| routes.remove(old))?;
+        std::io::Result::Ok(routes)
+    };
+    remove().map_err(Error::when("cannot remove the old routes of DNS addresses"))
+}
+
+pub(crate) fn clean_up() -> Result<(), Error> {
+    remove_routes_except(&[]).map(drop)
+}

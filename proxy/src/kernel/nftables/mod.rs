@@ -1,0 +1,45 @@
+//! Our nftables tables as bytes: `rule`, `element` and `declare` encode, `transaction` writes and `read` reads back.
+
+mod declare;
+pub mod element;
+pub mod monitor;
+pub mod read;
+pub mod rule;
+pub mod sets;
+pub mod tag;
+pub mod transaction;
+
+use std::io;
+
+use netlink_sys::protocols::NETLINK_NETFILTER;
+use portolan_common::model::Family;
+
+use crate::error::Error;
+use crate::kernel::netlink::Netlink;
+
+pub const TABLE: &str = "portolan";
+/// The table's comment. It changes when the sets do, and a table with another one is replaced, not adopted.
+pub const LAYOUT: &str = "Portolan's Services, layout 1";
+/// Asked for, and granted in full to root. A larger load is split into several transactions.
+const MAX_TRANSACTION: usize = 64 << 20;
+/// Ahead of kube-proxy's rules at -100, which it leaves behind with backends that go stale.
+pub const TRANSLATE_PRIORITY: i32 = -101;
+
+/// A socket, and the most bytes that it takes in one transaction.
+pub fn open() -> Result<(Netlink, usize), Error> {
+    let open = || {
+        let netlink = Netlink::open(NETLINK_NETFILTER)?;
+        let room = netlink.reserve(MAX_TRANSACTION)?;
+        io::Result::Ok((netlink, room))
+    };
+    open().map_err(Error::when("cannot open a netfilter netlink socket"))
+}
+
+/// Whether the kernel holds a table of Service rules that some run of Portolan wrote.
+pub fn has_rules() -> bool {
+    let Ok((mut netlink, _)) = open() else { return false };
+    Family::ALL.into_iter().any(|family| {
+        matches!(read::table_is_ours(&mut netlink, family), Ok(Some(_)))
+            && !read::is_flushed(&mut netlink, family).unwrap_or(false)
+    })
+}

@@ -1,0 +1,101 @@
+//! Notices when another program changes our table, from the kernel's own reports.
+
+use std::io;
+use std::os::fd::AsFd;
+
+use netlink_packet_netfilter::nftables::{GenMessage, NfTablesMessage};
+use netlink_sys::protocols::NETLINK_NETFILTER;
+use nix::sys::socket::{setsockopt, sockopt};
+use socket2::{SockFilter, SockRef};
+
+use super::TABLE;
+use super::transaction::COMMITS;
+use crate::kernel::Drift;
+use crate::kernel::netlink::{self, Attributes, Netlink, RawNetfilter, netfilter_message};
+
+/// Room for some 50,000 reports between two looks. It takes memory only while they wait.
+const BUFFER: usize = 8 << 20;
+const DATAGRAM: usize = 32 << 10;
+
+pub struct Monitor {
+    socket: netlink_sys::Socket,
+    datagram: Vec<u8>,
+}
+
+impl Monitor {
+    /// `own_port` is that of the socket that we write with. The kernel drops the reports of those writes.
+    pub fn start(own_port: u32) -> io::Result<Self> {
+        const LOAD_WORD: u16 = 0x20;
+        const JUMP_IF_EQUAL: u16 = 0x15;
+        const RETURN: u16 = 0x06;
+        const PORT_OFFSET: u32 = 12;
+        let mut socket = netlink_sys::Socket::new(NETLINK_NETFILTER)?;
+        socket.bind_auto()?;
+        socket.set_non_blocking(true)?;
+        setsockopt(&socket, sockopt::RcvBufForce, &BUFFER)
+            .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &BUFFER))?;
+        SockRef::from(&socket.as_fd()).attach_filter(&[
+            SockFilter::new(LOAD_WORD, 0, 0, PORT_OFFSET),
+            // A filter reads words as big-endian.
+            SockFilter::new(JUMP_IF_EQUAL, 0, 1, own_port.to_be()),
+            SockFilter::new(RETURN, 0, 0, 0),
+            SockFilter::new(RETURN, 0, 0, u32::MAX),
+        ])?;
+        socket.add_membership(libc::NFNLGRP_NFTABLES as u32)?;
+        Ok(Self { socket, datagram: vec![0; DATAGRAM] })
+    }
+
+    /// What has happened since the last call.
+    pub fn drift(&mut self) -> Drift {
+        // In every kind of report but that of a new generation, this attribute names the table.
+        const TABLE_NAME: u16 = 1;
+        let mut drift = Drift::None;
+        loop {
+            match self.socket.recv(&mut &mut self.datagram[..], 0) {
+                Ok(length) => {
+                    let mut reports = netlink::messages(&self.datagram[..length.min(DATAGRAM)]);
+                    if reports.any(|(_, payload)| Attributes::of(payload).text(TABLE_NAME) == Some(TABLE)) {
+                        drift = Drift::Seen;
+                    }
+                }
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => drift = drift.max(Drift::Possible),
+                Err(_) => return drift,
+            }
+        }
+    }
+}
+
+/// The number of commits so far by other processes, to any table.
+pub fn foreign_commits(netlink: &mut Netlink) -> Option<u32> {
+    const ID: u16 = 1;
+    let request = netfilter_message(None, NfTablesMessage::GetGen(GenMessage { attributes: Vec::new() }));
+    let own = COMMITS.lock();
+    let all = u32::from_be_bytes(netlink.get::<RawNetfilter>(&request).ok()?.attributes().array(ID)?);
+    Some(all.wrapping_sub(*own))
+}
+
+#[cfg(test)]
+mod tests {
+    use portolan_lab::{Addresses, sealed};
+
+    use super::*;
+    use crate::dns_intercept::table::{Diversion, Interception};
+
+    #[test]
+    fn commits_to_our_dns_table_are_not_foreign() {
+        sealed(|lab| {
+            let host = lab.gateway();
+            let mut netlink = host.enter(|| Netlink::open(NETLINK_NETFILTER)).expect("a socket");
+            let mut interception = host.enter(Interception::open).expect("a socket");
+            let before = foreign_commits(&mut netlink).expect("a count");
+
+            let address = (Addresses::CLUSTER_DNS.v4, 53).into();
+            let diversion = Diversion { address, listening_port: 53, outranks: true, other_ports: Vec::new() };
+            interception.set(&[diversion]).expect("a commit");
+            assert_eq!(foreign_commits(&mut netlink), Some(before));
+
+            host.run("nft", &["add table ip other"]);
+            assert_eq!(foreign_commits(&mut netlink), Some(before.wrapping_add(1)));
+        });
+    }
+}

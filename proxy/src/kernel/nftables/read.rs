@@ -1,0 +1,152 @@
+//! Reads our table back from the kernel.
+
+use std::io;
+use std::net::SocketAddr;
+
+use netlink_packet_netfilter::nftables::{
+    ChainMessage, NfTablesMessage, RuleAttribute, RuleMessage, SetElementList, SetElementMessage, TableMessage,
+};
+use portolan_common::model::Family;
+
+use super::element::{Elements, Key, Value, pin_chain_seconds};
+use super::sets::Set;
+use super::tag::Tag;
+use super::{LAYOUT, TABLE, declare};
+use crate::kernel::netlink::{Attributes, Netlink, RawNetfilter, netfilter_message};
+use crate::plan::Address;
+
+/// Other programs' commits interrupt a dump.
+const ATTEMPTS: usize = 5;
+
+pub enum Found {
+    Nothing,
+    /// A table of our name that we cannot build on: another layout, or one that someone has altered.
+    Unusable,
+    Table {
+        elements: Elements,
+        chains: Vec<String>,
+    },
+}
+
+/// Whether the table exists, and if so whether it is awake and has our layout.
+pub fn table_is_ours(netlink: &mut Netlink, family: Family) -> io::Result<Option<bool>> {
+    const NAME: u16 = 1;
+    const FLAGS: u16 = 2;
+    const USER_DATA: u16 = 6;
+    let request = NfTablesMessage::GetTable(TableMessage { attributes: Vec::new() });
+    dump(netlink, family, request, |table, found: &mut Option<bool>| {
+        if table.text(NAME) == Some(TABLE) {
+            // Kernels before 5.10 keep no comment.
+            let layout = table.bytes(USER_DATA).is_none_or(|comment| comment == declare::comment(LAYOUT));
+            *found = Some(layout && table.bytes(FLAGS) == Some(&[0; 4]));
+        }
+    })
+}
+
+/// Whether the table has no rules, as after `nft flush table` or a clean-up that was cut short.
+pub fn is_flushed(netlink: &mut Netlink, family: Family) -> io::Result<bool> {
+    let request = NfTablesMessage::GetRule(RuleMessage { attributes: vec![RuleAttribute::Table(TABLE.into())] });
+    dump(netlink, family, request, |_, found: &mut bool| *found = true).map(|found| !found)
+}
+
+pub fn table(netlink: &mut Netlink, family: Family) -> io::Result<Found> {
+    const CHAIN_TABLE: u16 = 1;
+    const CHAIN_NAME: u16 = 3;
+    match table_is_ours(netlink, family)? {
+        None => return Ok(Found::Nothing),
+        Some(false) => return Ok(Found::Unusable),
+        Some(true) => {}
+    }
+    let request = NfTablesMessage::GetChain(ChainMessage { attributes: Vec::new() });
+    let chains = dump(netlink, family, request, |chain, names: &mut Vec<String>| {
+        if chain.text(CHAIN_TABLE) == Some(TABLE) {
+            names.extend(chain.text(CHAIN_NAME).map(str::to_owned));
+        }
+    })?;
+    let mut elements = Elements::default();
+    for set in Set::all().filter(|set| *set != Set::Pins) {
+        match elements_of(netlink, family, set) {
+            Ok(Some(found)) => elements.extend(found),
+            Ok(None) => return Ok(Found::Unusable),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(Found::Table { elements, chains })
+}
+
+/// Follows a frontend to its backends as a packet would, asking for one element at a time.
+pub fn backends(netlink: &mut Netlink, frontend: Address) -> io::Result<Option<Vec<SocketAddr>>> {
+    let family = frontend.family();
+    let Some(Value::Tag(tag)) = value_of(netlink, family, Key::Frontend(frontend))? else { return Ok(None) };
+    let mut backends = Vec::new();
+    for slot in 0..=u16::MAX {
+        match value_of(netlink, family, Key::Slot(Tag(tag.0 & Tag::LIST), frontend.protocol, slot))? {
+            Some(Value::Peer(peer)) => backends.push(peer.into()),
+            _ => break,
+        }
+    }
+    backends.sort_unstable();
+    Ok(Some(backends))
+}
+
+fn value_of(netlink: &mut Netlink, family: Family, key: Key) -> io::Result<Option<Value>> {
+    let Some(set) = key.set() else { return Ok(None) };
+    let wanted = SetElementList::Elements(vec![super::transaction::element(key, Value::None)]);
+    let attributes = vec![SetElementList::Table(TABLE.into()), SetElementList::Set(set.to_string()), wanted];
+    let request = netfilter_message(Some(family), NfTablesMessage::GetSetElement(SetElementMessage { attributes }));
+    match netlink.get::<RawNetfilter>(&request) {
+        Ok(reply) => Ok(listed(reply.attributes()).find_map(|element| Some(decode(set, family, element)?.1))),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+fn listed(message: Attributes<'_>) -> impl Iterator<Item = Attributes<'_>> {
+    const ELEMENTS: u16 = 3;
+    message.nested(ELEMENTS).into_iter().flat_map(Attributes::items)
+}
+
+/// `None` if the set holds something that we would not have written.
+fn elements_of(netlink: &mut Netlink, family: Family, set: Set) -> io::Result<Option<Vec<(Key, Value)>>> {
+    let attributes = vec![SetElementList::Table(TABLE.into()), SetElementList::Set(set.to_string())];
+    let request = NfTablesMessage::GetSetElement(SetElementMessage { attributes });
+    let found = dump(netlink, family, request, |message, found: &mut Vec<_>| {
+        found.extend(listed(message).map(|element| decode(set, family, element)));
+    })?;
+    Ok(found.into_iter().collect())
+}
+
+fn decode(set: Set, family: Family, element: Attributes<'_>) -> Option<(Key, Value)> {
+    const KEY: u16 = 1;
+    const DATA: u16 = 2;
+    const KEY_END: u16 = 10;
+    const VALUE: u16 = 1;
+    const VERDICT: u16 = 2;
+    const CHAIN: u16 = 2;
+    let plain = |kind| element.nested(kind)?.bytes(VALUE);
+    let value = match (element.nested(DATA), plain(DATA)) {
+        (None, _) => Value::None,
+        (_, Some(bytes)) => Value::decode(family, bytes)?,
+        (Some(data), None) => Value::PinChain(pin_chain_seconds(data.nested(VERDICT)?.text(CHAIN)?)?),
+    };
+    Some((Key::decode(set, family, plain(KEY)?, plain(KEY_END))?, value))
+}
+
+pub fn dump<T: Default>(
+    netlink: &mut Netlink,
+    family: Family,
+    request: NfTablesMessage,
+    each: impl Fn(Attributes<'_>, &mut T),
+) -> io::Result<T> {
+    let request = netfilter_message(Some(family), request);
+    let mut attempts = 0;
+    loop {
+        let mut found = T::default();
+        attempts += 1;
+        match netlink.dump(&request, |message: RawNetfilter| each(message.attributes(), &mut found)) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted && attempts < ATTEMPTS => {}
+            outcome => return outcome.map(|()| found),
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! `local` routes on the loopback link, which make the host take in packets for addresses that no link has.
+
+mod frontends;
+mod monitor;
+mod rules;
+
+use std::io;
+use std::net::IpAddr;
+
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE, NetlinkDeserializable, NetlinkHeader};
+use netlink_packet_route::address::{AddressAttribute, AddressMessage};
+use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteScope, RouteType};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
+use netlink_sys::protocols::NETLINK_ROUTE;
+use portolan_common::model::Family;
+
+use crate::kernel::netlink::Netlink;
+
+pub(crate) use frontends::{FrontendRoutes, HostAddresses, Reach};
+
+/// The link on which kube-proxy's IPVS mode puts the addresses of Services.
+pub(crate) const KUBE_IPVS_LINK: &str = "kube-ipvs0";
+/// Marks our routes and rules: `ip route show table all proto 80` lists them.
+const PROTOCOL: u8 = 80;
+/// Where a route's header has its protocol.
+const PROTOCOL_OFFSET: usize = 5;
+const LOCAL_TABLE: u32 = libc::RT_TABLE_LOCAL as u32;
+/// The same in every network namespace.
+const LOOPBACK_INDEX: u32 = 1;
+const DUMP_ATTEMPTS: usize = 8;
+
+/// Each has a metric of its own, so that several can hold one address, and each finds its routes after a restart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Owner {
+    Dns = 1,
+    Userspace = 2,
+    Ipvs = 3,
+}
+
+impl Owner {
+    fn metric(self) -> u32 {
+        8000 + self as u32
+    }
+}
+
+/// One owner's routes for whole addresses.
+pub(crate) struct LocalRoutes {
+    netlink: Netlink,
+    owner: Owner,
+}
+
+impl LocalRoutes {
+    pub fn open(owner: Owner) -> io::Result<Self> {
+        Ok(Self { netlink: Netlink::open(NETLINK_ROUTE)?, owner })
+    }
+
+    /// `source` is the address that clients on this host then use, and must be on one of its links. Without it, IPv4
+    /// clients use `address` itself.
+    pub fn add(&mut self, address: IpAddr, source: Option<IpAddr>) -> io::Result<()> {
+        self.add_to(LOCAL_TABLE, address, source)
+    }
+
+    pub fn remove(&mut self, address: IpAddr) -> io::Result<()> {
+        self.remove_from(LOCAL_TABLE, address)
+    }
+
+    pub fn list(&mut self) -> io::Result<Vec<IpAddr>> {
+        let routes = self.list_all()?.into_iter();
+        Ok(routes.filter(|(table, _)| *table == LOCAL_TABLE).map(|(_, address)| address).collect())
+    }
+
+    /// Whether the kernel takes packets for `address` in, by anyone's route. It costs one look-up, unlike a list.
+    pub fn is_local(&mut self, address: IpAddr) -> bool {
+        let mut question = RouteMessage::default();
+        question.header.address_family = address_family(Family::of(address));
+        question.header.destination_prefix_length = if address.is_ipv4() { 32 } else { 128 };
+        question.attributes = vec![RouteAttribute::Destination(address.into())];
+        let answer = self.netlink.get(&RouteNetlinkMessage::GetRoute(question));
+        matches!(answer, Ok(RouteNetlinkMessage::NewRoute(route)) if route.header.kind == RouteType::Local)
+    }
+
+    fn add_to(&mut self, table: u32, address: IpAddr, source: Option<IpAddr>) -> io::Result<()> {
+        let mut route = self.route(table, address);
+        route.attributes.extend(source.map(|source| RouteAttribute::PrefSource(source.into())));
+        self.netlink.request(&RouteNetlinkMessage::NewRoute(route), NLM_F_CREATE | NLM_F_REPLACE)
+    }
+
+    fn remove_from(&mut self, table: u32, address: IpAddr) -> io::Result<()> {
+        match self.netlink.request(&RouteNetlinkMessage::DelRoute(self.route(table, address)), 0) {
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// The table and address of each of the owner's routes.
+    fn list_all(&mut self) -> io::Result<Vec<(u32, IpAddr)>> {
+        let metric = RouteAttribute::Priority(self.owner.metric());
+        dump(&mut self.netlink, &RouteNetlinkMessage::GetRoute(RouteMessage::default()), |OurRoute(route)| {
+            let attributes = route.filter(|route| route.attributes.contains(&metric))?.attributes;
+            let (mut table, mut address) = (None, None);
+            for attribute in attributes {
+                match attribute {
+                    RouteAttribute::Table(id) => table = Some(id),
+                    RouteAttribute::Destination(RouteAddress::Inet(ip)) => address = Some(ip.into()),
+                    RouteAttribute::Destination(RouteAddress::Inet6(ip)) => address = Some(ip.into()),
+                    _ => {}
+                }
+            }
+            table.zip(address)
+        })
+    }
+
+    fn route(&self, table: u32, address: IpAddr) -> RouteMessage {
+        let mut route = RouteMessage::default();
+        route.header.address_family = address_family(Family::of(address));
+        route.header.destination_prefix_length = if address.is_ipv4() { 32 } else { 128 };
+        route.header.protocol = PROTOCOL.into();
+        route.header.scope = RouteScope::Host;
+        route.header.kind = RouteType::Local;
+        route.attributes = vec![
+            RouteAttribute::Table(table),
+            RouteAttribute::Destination(address.into()),
+            RouteAttribute::Oif(LOOPBACK_INDEX),
+            RouteAttribute::Priority(self.owner.metric()),
+        ];
+        route
+    }
+}
+
+/// Other programs' routes are not decoded: there may be very many, and one that is strange must not fail the dump.
+struct OurRoute(Option<RouteMessage>);
+
+impl NetlinkDeserializable for OurRoute {
+    type Error = <RouteNetlinkMessage as NetlinkDeserializable>::Error;
+
+    fn deserialize(header: &NetlinkHeader, payload: &[u8]) -> Result<Self, Self::Error> {
+        if payload.get(PROTOCOL_OFFSET) != Some(&PROTOCOL) {
+            return Ok(Self(None));
+        }
+        Ok(Self(match RouteNetlinkMessage::deserialize(header, payload)? {
+            RouteNetlinkMessage::NewRoute(route) => Some(route),
+            _ => None,
+        }))
+    }
+}
+
+/// The addresses on this host's links, those of loopback included. Sorted.
+///
+/// Those that kube-proxy's IPVS mode has put on its link are Services' and not the host's, and will be removed.
+pub fn host_addresses() -> io::Result<Vec<IpAddr>> {
+    let kube_proxys = nix::net::if_::if_nametoindex(KUBE_IPVS_LINK).ok();
+    link_addresses(|link| Some(link) != kube_proxys)
+}
+
+/// The addresses on the links with these indexes. Sorted.
+pub(crate) fn link_addresses(wanted: impl Fn(u32) -> bool) -> io::Result<Vec<IpAddr>> {
+    let request = RouteNetlinkMessage::GetAddress(AddressMessage::default());
+    let mut addresses = dump(&mut Netlink::open(NETLINK_ROUTE)?, &request, |reply| {
+        let RouteNetlinkMessage::NewAddress(message) = reply else { return None };
+        if !wanted(message.header.index) {
+            return None;
+        }
+        // On a point-to-point link `Address` is the peer, and `Local` is ours.
+        message.attributes.iter().fold(None, |found, attribute| match attribute {
+            AddressAttribute::Local(ip) => Some(*ip),
+            AddressAttribute::Address(ip) => found.or(Some(*ip)),
+            _ => found,
+        })
+    })?;
+    addresses.sort_unstable();
+    addresses.dedup();
+    Ok(addresses)
+}
+
+/// Starts again if the kernel's tables change meanwhile, as they do whenever a pod starts.
+pub(crate) fn dump<R: NetlinkDeserializable, T>(
+    netlink: &mut Netlink,
+    request: &RouteNetlinkMessage,
+    pick: impl Fn(R) -> Option<T>,
+) -> io::Result<Vec<T>> {
+    let mut attempts = 1;
+    loop {
+        let mut found = Vec::new();
+        match netlink.dump(request, |reply| found.extend(pick(reply))) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted && attempts < DUMP_ATTEMPTS => attempts += 1,
+            outcome => return outcome.map(|()| found),
+        }
+    }
+}
+
+fn address_family(family: Family) -> AddressFamily {
+    match family {
+        Family::V4 => AddressFamily::Inet,
+        Family::V6 => AddressFamily::Inet6,
+    }
+}

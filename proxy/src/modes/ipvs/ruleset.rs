@@ -1,0 +1,75 @@
+//! The rules of IPVS mode: those of nftables mode, with a way out to IPVS before a backend is drawn.
+
+use netlink_packet_netfilter::nftables::InetHookNumber::LocalIn;
+use portolan_common::model::{Family, Protocol};
+
+use crate::kernel::nftables::rule::{CT_STATE_NEW, CT_STATUS_DNAT, Chain, Field, Rule};
+use crate::kernel::nftables::sets::{MAX_SIZE_CLASS, Set};
+use crate::kernel::nftables::tag::Tag;
+use crate::modes::nftables::ruleset::{self, Rules};
+use crate::plan::Host;
+
+/// What nftables mode calls `service`. It balances, refuses and drops without IPVS.
+const WITHOUT_IPVS: &str = "without_ipvs";
+
+pub(super) fn chains(host: &Host, family: Family) -> Vec<Chain> {
+    let rules = Rules { host, family };
+    let mut chains = ruleset::chains(host, family);
+    for chain in &mut chains {
+        match chain.name.as_str() {
+            "service" => chain.name = WITHOUT_IPVS.into(),
+            // ClusterIPs are local here, but they have no NodePorts.
+            "lookup" => chain.rules.insert(1, rules.rule().found_in(Set::ClusterIps).accept()),
+            "source" => {
+                // IPVS does not flag its flows as translated, so the rules before these miss them.
+                let leaving = rules.leaves_the_pods(&rules.rule().first_sent_to(Set::ClusterIps));
+                chain.rules.extend(leaving.into_iter().map(Rule::masquerade));
+                let hairpin = rules.rule().found_in(Set::Hairpin);
+                chain.rules.extend([hairpin.clone().on_this_host(Field::Source).accept(), hairpin.masquerade()]);
+            }
+            _ => {}
+        }
+    }
+    // Translating to the same address keeps the rules that kube-proxy may have left from seeing the flow.
+    // Each rule names its protocol, or `nft` could not load a ruleset that it has saved.
+    let in_place = Protocol::ALL.map(|protocol| rules.rule().protocol(protocol).clear_tag().dnat_in_place());
+    chains.extend([Chain::new("to_ipvs", in_place), service(&rules)]);
+    chains.extend(guard(&rules));
+    chains
+}
+
+fn service(rules: &Rules<'_>) -> Chain {
+    const POLICY: u32 = Tag::EXTERNAL | Tag::LOCAL;
+    let external_local = rules.tagged(POLICY, POLICY);
+    let beyond_ipvs = (rules.sent_by_pod(&external_local).into_iter())
+        .chain([external_local.clone().on_this_host(Field::Source), rules.rule().any_bit(Field::Tag, Tag::AFFINITY)])
+        .chain(to_dns(rules));
+    let mut chain: Vec<_> = beyond_ipvs.map(|rule| rule.goto(WITHOUT_IPVS)).collect();
+
+    let mark = rules.host.masquerade_mark;
+    chain.push(rules.rule().any_bit(Field::Tag, Tag::SOURCE_RANGES).absent_from(Set::Ranges).drop());
+    chain.push(rules.tagged(POLICY, Tag::EXTERNAL).add_mark(mark));
+    chain.extend(rules.needs_masquerade(rules.tagged(Tag::EXTERNAL, 0)).map(|rule| rule.add_mark(mark)));
+
+    // A list is in a size class unless it is empty.
+    chain.push(rules.rule().keep_tag(Tag::LIST));
+    chain.extend((0..=MAX_SIZE_CLASS).map(|class| rules.rule().found_in(Set::Size(class)).goto("to_ipvs")));
+    chain.push(rules.rule().goto(WITHOUT_IPVS));
+    Chain::new("service", chain)
+}
+
+/// Keeps the host's daemons from answering on the unused ports of ClusterIPs.
+fn guard(rules: &Rules<'_>) -> [Chain; 2] {
+    let new = rules.rule().any_bit(Field::CtState, CT_STATE_NEW).found_in(Set::ClusterIps);
+    let served =
+        [rules.rule().tag_from(Set::Frontends).clear_tag(), rules.rule().any_bit(Field::CtStatus, CT_STATUS_DNAT)];
+    let unused = served.into_iter().chain(to_dns(rules)).map(Rule::accept).chain(rules.rule().refuse());
+    [Chain::new("unused_port", unused), Chain::new("guard_input", [new.jump("unused_port")]).filter(LocalIn, 0)]
+}
+
+/// Our DNS has no virtual server, which would take its queries.
+fn to_dns<'a>(rules: &'a Rules<'_>) -> impl Iterator<Item = Rule> + 'a {
+    let addresses = rules.host.dns.iter().filter(|address| address.family() == rules.family);
+    addresses
+        .map(|address| rules.rule().within(Field::Destination, address.ip.into()).port(address.protocol, address.port))
+}

@@ -1,0 +1,207 @@
+//! nftables mode: fixed rules, with Services as set elements, written over netlink.
+//!
+//! `ruleset` has the rules and `layout` the elements.
+
+mod layout;
+pub(super) mod ruleset;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use portolan_common::model::Family;
+
+use self::layout::Layout;
+use crate::error::Error;
+use crate::kernel::Drift;
+use crate::kernel::netlink::Netlink;
+use crate::kernel::nftables::element::{Edit, Elements, Key, pin_chain_seconds};
+use crate::kernel::nftables::monitor::{self, Monitor};
+use crate::kernel::nftables::read::{self, Found};
+use crate::kernel::nftables::rule::Chain;
+use crate::kernel::nftables::transaction::{self, BYTES_PER_EDIT, Transaction};
+use crate::kernel::nftables::{LAYOUT, TABLE, open};
+use crate::modes::Dataplane;
+use crate::plan::{Address, Change, Host, Plan, Plans};
+
+/// Makes the chains of a table, around the sets that [`Layout`] fills.
+type Ruleset = fn(&Host, Family) -> Vec<Chain>;
+
+pub(crate) struct Nftables {
+    netlink: Netlink,
+    /// The most that the socket takes at once.
+    room: usize,
+    ruleset: Ruleset,
+    host: Option<Host>,
+    /// A family gets a table only once it has a use for one.
+    layouts: BTreeMap<Family, Layout>,
+    withdrawn: Vec<Address>,
+    /// Started only after the first load, which any listener makes half as slow again.
+    monitor: Option<Monitor>,
+    /// Whether someone else committed before the monitor started.
+    unobserved: bool,
+}
+
+impl Nftables {
+    /// Fails, naming the rule, if the kernel lacks anything that we use. It changes nothing.
+    pub fn start(host: &Host) -> Result<Self, Error> {
+        Self::with_ruleset(host, ruleset::chains)
+    }
+
+    /// [`Self::start`], with other chains around the same sets.
+    pub fn with_ruleset(host: &Host, ruleset: Ruleset) -> Result<Self, Error> {
+        let (mut netlink, room) = open()?;
+        let family = host.node_addresses.first().map_or(Family::V4, |address| Family::of(*address));
+        let mut trial = Transaction::new(family, "portolan_trial");
+        trial.add_table(LAYOUT, false);
+        trial.add_sets();
+        trial.add_chains(ruleset(host, family));
+        trial.add_chains(vec![ruleset::pin_chain(family, 1)]);
+        trial.check(&mut netlink)?;
+        let (host, layouts, withdrawn, monitor) = Default::default();
+        Ok(Self { netlink, room, ruleset, host, layouts, withdrawn, monitor, unobserved: false })
+    }
+
+    fn adopt_family(&mut self, host: &Host, family: Family, plans: &[&Arc<Plan>]) -> Result<(), Error> {
+        let found = read::table(&mut self.netlink, family);
+        let unused = plans.is_empty() && !host.service_cidrs.iter().any(|range| Family::of(range.addr()) == family);
+        match found.map_err(Error::when(format!("cannot read {family} table {TABLE}")))? {
+            Found::Nothing if unused => return Ok(()),
+            Found::Nothing => return self.load(host, Transaction::new(family, TABLE), Elements::default(), &[], plans),
+            Found::Table { elements, chains } => {
+                match self.load(host, Transaction::new(family, TABLE), elements, &chains, plans) {
+                    // A set or chain of one of our names is not as we declare it.
+                    Err(error) if matches!(error.cause.raw_os_error(), Some(libc::EEXIST | libc::EOPNOTSUPP)) => {}
+                    outcome => return outcome,
+                }
+            }
+            Found::Unusable => {}
+        }
+        tracing::warn!("replacing {family} table {TABLE}: it is not laid out as this version would");
+        // The old rules may refuse for an instant. Removing them first would leave none for the whole load.
+        let mut transaction = Transaction::new(family, TABLE);
+        transaction.delete_table();
+        self.load(host, transaction, Elements::default(), &[], plans)
+    }
+
+    /// Writes all rules anew, which no packet can notice, and edits the `held` elements into those of `plans`.
+    fn load(
+        &mut self,
+        host: &Host,
+        mut transaction: Transaction,
+        held: Elements,
+        held_chains: &[String],
+        plans: &[&Arc<Plan>],
+    ) -> Result<(), Error> {
+        let family = transaction.family();
+        let chains = (self.ruleset)(host, family);
+        let (layout, mut edits) = Layout::adopt(held, plans.iter().copied());
+        transaction.add_table(LAYOUT, false);
+        transaction.add_sets();
+        transaction.delete_all_rules();
+        for name in held_chains.iter().filter(|name| !chains.iter().any(|chain| chain.name == **name)) {
+            match pin_chain_seconds(name).map(Key::PinChain) {
+                Some(key) if layout.shares(key) => {}
+                Some(key) => edits.push(Edit::Delete(key)),
+                None => transaction.delete_chain(name),
+            }
+        }
+        transaction.add_chains(chains);
+        self.withdrawn.extend(edits.iter().filter_map(|edit| match edit {
+            Edit::Delete(Key::Frontend(address)) => Some(*address),
+            _ => None,
+        }));
+        self.write(transaction, &edits)?;
+        self.layouts.insert(family, layout);
+        Ok(())
+    }
+
+    fn write(&mut self, mut transaction: Transaction, mut edits: &[Edit]) -> Result<(), Error> {
+        let family = transaction.family();
+        loop {
+            let mut room = self.room.saturating_sub(transaction.bytes() + transaction::OVERHEAD);
+            let fits = |edit: &&Edit| {
+                let bytes = if edit.key().set().is_some() { BYTES_PER_EDIT } else { transaction::BYTES_PER_CHAIN };
+                room.checked_sub(bytes).map(|left| room = left).is_some()
+            };
+            let (now, later) = edits.split_at(edits.iter().take_while(fits).count().max(edits.len().min(1)));
+            transaction.edit(now, |seconds| ruleset::pin_chain(family, seconds));
+            transaction.commit(&mut self.netlink)?;
+            tracing::debug!(edits = now.len(), "committed to the {family} table");
+            if later.is_empty() {
+                return Ok(());
+            }
+            (transaction, edits) = (Transaction::new(family, TABLE), later);
+        }
+    }
+}
+
+impl Dataplane for Nftables {
+    fn adopt(&mut self, host: &Host, plans: &Plans) -> Result<(), Error> {
+        self.layouts.clear();
+        self.host = Some(host.clone());
+        let before = monitor::foreign_commits(&mut self.netlink);
+        let outcomes = Family::ALL.map(|family| {
+            let plans: Vec<_> = plans.values().filter(|plan| plan.family() == family).collect();
+            self.adopt_family(host, family, &plans)
+        });
+        outcomes.into_iter().collect::<Result<(), _>>()?;
+        if self.monitor.is_none() {
+            let monitor =
+                Monitor::start(self.netlink.port()).map_err(Error::when("cannot watch nftables for changes"))?;
+            self.monitor = Some(monitor);
+            self.unobserved = monitor::foreign_commits(&mut self.netlink) != before;
+        }
+        Ok(())
+    }
+
+    fn drift(&mut self) -> Drift {
+        let earlier = if std::mem::take(&mut self.unobserved) { Drift::Possible } else { Drift::None };
+        self.monitor.as_mut().map_or(Drift::None, Monitor::drift).max(earlier)
+    }
+
+    fn read_back(&mut self, frontend: Address) -> Result<Option<Vec<SocketAddr>>, Error> {
+        read::backends(&mut self.netlink, frontend).map_err(Error::when(format!("cannot read table {TABLE}")))
+    }
+
+    fn apply(&mut self, changes: &[Change]) -> Result<(), Error> {
+        for family in Family::ALL {
+            let of_family = |plan: &&Arc<Plan>| plan.family() == family;
+            let old = changes.iter().filter_map(|change| change.old.as_ref()).filter(of_family);
+            let new: Vec<_> = changes.iter().filter_map(|change| change.new.as_ref()).filter(of_family).collect();
+            if let Some(layout) = self.layouts.get_mut(&family) {
+                let edits = layout.update(old.map(|plan| plan.address), new.into_iter());
+                if !edits.is_empty() {
+                    self.write(Transaction::new(family, TABLE), &edits)?;
+                }
+            } else if let Some(host) = self.host.clone().filter(|_| !new.is_empty()) {
+                self.adopt_family(&host, family, &new)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn take_withdrawn(&mut self) -> Vec<Address> {
+        std::mem::take(&mut self.withdrawn)
+    }
+}
+
+/// Removes our tables, and gives the frontends that they held. A kernel without nftables has none.
+pub(crate) fn clean_up() -> Result<Vec<Address>, Error> {
+    let Ok((mut netlink, _)) = open() else { return Ok(Vec::new()) };
+    let mut frontends = Vec::new();
+    for family in Family::ALL {
+        match read::table(&mut netlink, family) {
+            Ok(Found::Nothing) => continue,
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP)) => continue,
+            Err(cause) => return Err(Error { action: format!("cannot read {family} table {TABLE}"), cause }),
+            Ok(Found::Unusable) => {}
+            Ok(Found::Table { elements, .. }) => frontends.extend(elements.into_keys().filter_map(|key| match key {
+                Key::Frontend(address) => Some(address),
+                _ => None,
+            })),
+        }
+        transaction::remove_table(&mut netlink, family, TABLE)?;
+    }
+    Ok(frontends)
+}

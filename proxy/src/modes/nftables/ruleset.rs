@@ -1,0 +1,194 @@
+//! The rules of nftables mode. They depend on the [`Host`] alone: Services are elements of the sets.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+use netlink_packet_netfilter::nftables::InetHookNumber::{Forward, LocalOut, PostRouting, PreRouting};
+use portolan_common::model::Family;
+
+use crate::kernel::nftables::TRANSLATE_PRIORITY;
+use crate::kernel::nftables::element::pin_chain_name;
+use crate::kernel::nftables::rule::{CT_STATE_NEW, CT_STATUS_CONFIRMED, CT_STATUS_DNAT, Chain, Field, Rule};
+use crate::kernel::nftables::sets::{MAX_SIZE_CLASS, Set};
+use crate::kernel::nftables::tag::Tag;
+use crate::plan::{Host, LocalPods};
+
+const TRANSLATED_PRIORITY: i32 = -99;
+const SOURCE_PRIORITY: i32 = 100;
+/// More than half of a size class's slots are filled, so all draws miss less than once in 65,536 times.
+const DRAWS: usize = 16;
+
+pub fn chains(host: &Host, family: Family) -> Vec<Chain> {
+    let rules = Rules { host, family };
+    let mut chains: Vec<_> = (1..=MAX_SIZE_CLASS).flat_map(|class| rules.pick(class)).collect();
+    chains.extend([rules.pinned(false), rules.pinned(true), rules.service(), rules.lookup(), rules.remember()]);
+    for (name, hook) in [("prerouting", PreRouting), ("output", LocalOut)] {
+        let translate = Chain::new(format!("translate_{name}"), [rules.rule().jump("lookup")]);
+        let first_translated = rules.rule().bits(Field::CtStatus, CT_STATUS_DNAT | CT_STATUS_CONFIRMED, CT_STATUS_DNAT);
+        let translated = Chain::new(format!("translated_{name}"), [first_translated.jump("remember")]);
+        chains.extend([translate.nat(hook, TRANSLATE_PRIORITY), translated.filter(hook, TRANSLATED_PRIORITY)]);
+    }
+    chains.push(rules.unserved());
+    for (name, hook) in [("forward", Forward), ("output", LocalOut)] {
+        let new = rules.rule().any_bit(Field::CtState, CT_STATE_NEW);
+        chains.push(Chain::new(format!("guard_{name}"), [new.jump("unserved")]).filter(hook, 0));
+    }
+    chains.push(rules.source());
+    chains
+}
+
+/// Pins a client to the member that its new flow was translated to.
+pub fn pin_chain(family: Family, seconds: u32) -> Chain {
+    Chain::new(pin_chain_name(seconds), [Rule::new(family).tag_from(Set::MemberNumbers).pin(seconds)])
+}
+
+pub struct Rules<'a> {
+    pub host: &'a Host,
+    pub family: Family,
+}
+
+impl Rules<'_> {
+    pub fn rule(&self) -> Rule {
+        Rule::new(self.family)
+    }
+
+    pub fn tagged(&self, mask: u32, value: u32) -> Rule {
+        self.rule().bits(Field::Tag, mask, value)
+    }
+
+    /// Tags a packet for a frontend, and sends it to the `service` chain.
+    pub fn lookup(&self) -> Chain {
+        let loopback = match self.family {
+            Family::V4 => IpNet::new_assert(Ipv4Addr::new(127, 0, 0, 0).into(), 8),
+            Family::V6 => IpNet::new_assert(Ipv6Addr::LOCALHOST.into(), 128),
+        };
+        let node_ports = self.of_family(&self.host.node_port_ranges).map(|range| {
+            let own = self.rule().within(Field::Destination, range).outside(Field::Destination, loopback);
+            own.on_this_host(Field::Destination).tag_from(Set::NodePorts).goto("service")
+        });
+        Chain::new("lookup", [self.rule().tag_from(Set::Frontends).goto("service")].into_iter().chain(node_ports))
+    }
+
+    fn service(&self) -> Chain {
+        const POLICY: u32 = Tag::EXTERNAL | Tag::LOCAL;
+        const STICKY: u32 = Tag::AFFINITY | Tag::LOCAL;
+        let mark = self.host.masquerade_mark;
+        let mut rules = vec![
+            self.rule().any_bit(Field::Tag, Tag::SOURCE_RANGES).absent_from(Set::Ranges).drop(),
+            self.tagged(POLICY, Tag::EXTERNAL).add_mark(mark),
+        ];
+        rules.extend(self.needs_masquerade(self.tagged(Tag::EXTERNAL, 0)).map(|rule| rule.add_mark(mark)));
+
+        // No load balancer stands between pods or this host and a Local frontend, so they may use any backend.
+        rules.extend(self.sent_by_pod(&self.tagged(POLICY, POLICY)).into_iter().map(|rule| rule.keep_tag(!POLICY)));
+        rules.extend([
+            self.tagged(POLICY, POLICY).on_this_host(Field::Source).add_mark(mark).keep_tag(!POLICY),
+            self.tagged(STICKY, Tag::AFFINITY).jump("pinned_cluster"),
+            self.tagged(STICKY, STICKY).jump("pinned_local"),
+            self.rule().keep_tag(Tag::LIST),
+            self.draw(0, self.rule().found_in(Set::Size(0))),
+        ]);
+        rules.extend(
+            (1..=MAX_SIZE_CLASS).map(|class| self.rule().found_in(Set::Size(class)).jump(&format!("pick{class}"))),
+        );
+
+        // A packet's look-ups can straddle a commit, and so miss every size class. Slot 0 is never empty, but one
+        // look-up can miss it too at the instant that it is replaced.
+        rules.extend([
+            self.draw(0, self.rule()),
+            self.draw(0, self.rule()),
+            self.rule().found_in(Set::Elsewhere).drop(),
+        ]);
+        rules.extend(self.rule().refuse());
+        Chain::new("service", rules)
+    }
+
+    /// Draws again when it hits an empty slot, which keeps the spread even at any number of backends.
+    ///
+    /// The draws share one rule, since the kernel walks all backends, without a pause, for each new rule that reads them.
+    fn pick(&self, class: u8) -> [Chain; 2] {
+        let draw = Chain::new(format!("draw{class}"), [self.draw(class, self.rule())]);
+        let pick = Chain::new(format!("pick{class}"), vec![self.rule().jump(&draw.name); DRAWS]);
+        [draw, pick]
+    }
+
+    fn draw(&self, class: u8, rule: Rule) -> Rule {
+        rule.dnat_from(Set::Backends, &[Field::Tag, Field::Protocol, Field::Random(1 << class)])
+    }
+
+    /// Follows a pin if its member is in the list in use, and otherwise forgets it. So the daemon never touches pins.
+    fn pinned(&self, local: bool) -> Chain {
+        let in_list = |rule: Rule| if local { rule.add_to_tag(Tag::LOCAL) } else { rule };
+        let port = self.rule().keep_tag(Tag::PORT);
+        let follow = in_list(port.clone().tag_from(Set::Pins)).dnat_from(Set::Members, Set::Members.key());
+        let mut rules = vec![follow, port.unpin()];
+        rules.extend(local.then(|| in_list(self.rule())));
+        Chain::new(if local { "pinned_local" } else { "pinned_cluster" }, rules)
+    }
+
+    fn remember(&self) -> Chain {
+        Chain::new("remember", [self.rule().keep_tag(Tag::PORT).follow(Set::Timeouts), self.rule().clear_tag()])
+    }
+
+    /// It runs after all translation, so that another proxy can serve addresses in the same ranges.
+    fn unserved(&self) -> Chain {
+        let cluster_ip = self.rule().found_in(Set::ClusterIps);
+        let ranges: Vec<_> = self
+            .of_family(&self.host.service_cidrs)
+            .map(|range| self.rule().within(Field::Destination, range))
+            .collect();
+        // An address that is local has a listener of its own, such as our DNS.
+        let local =
+            ranges.iter().chain([&cluster_ip]).map(|rule| rule.clone().on_this_host(Field::Destination).accept());
+        let local: Vec<_> = local.collect();
+        Chain::new("unserved", local.into_iter().chain(cluster_ip.refuse()).chain(ranges.into_iter().map(Rule::drop)))
+    }
+
+    /// The mark is cleared first. An outer VXLAN packet inherits it, and would be masqueraded as well.
+    pub fn source(&self) -> Chain {
+        let mark = self.host.masquerade_mark;
+        let translated = self.rule().any_bit(Field::CtStatus, CT_STATUS_DNAT);
+        let mut rules: Vec<_> = self.leaves_the_pods(&translated).into_iter().map(|rule| rule.add_mark(mark)).collect();
+        rules.extend([
+            translated.found_in(Set::Hairpin).add_mark(mark),
+            self.rule().any_bit(Field::Mark, mark).clear_mark(mark).masquerade(),
+        ]);
+        Chain::new("source", rules).nat(PostRouting, SOURCE_PRIORITY)
+    }
+
+    /// `rule`, narrowed to the clients of a ClusterIP that are masqueraded. `None` if there are none.
+    pub fn needs_masquerade(&self, rule: Rule) -> Option<Rule> {
+        match &self.host.local_pods {
+            _ if self.host.masquerade_all => Some(rule),
+            LocalPods::Interface(name) => Some(rule.arrives_on(name, true, false)),
+            LocalPods::InterfacePrefix(name) => Some(rule.arrives_on(name, false, false)),
+            LocalPods::Ranges(ranges) => {
+                self.of_family(ranges).next()?;
+                Some(self.of_family(ranges).fold(rule, |rule, range| rule.outside(Field::Source, range)))
+            }
+        }
+    }
+
+    /// `rule`, narrowed to a pod's packets for a backend outside the pod network, if those are to be masqueraded.
+    pub fn leaves_the_pods(&self, rule: &Rule) -> Vec<Rule> {
+        let pods = || self.of_family(&self.host.masquerade_outside);
+        let outside = pods().fold(rule.clone(), |rule, range| rule.outside(Field::Destination, range));
+        pods().map(|range| outside.clone().within(Field::Source, range)).collect()
+    }
+
+    /// `rule`, narrowed to pods: once for each way of being one.
+    pub fn sent_by_pod(&self, rule: &Rule) -> Vec<Rule> {
+        match &self.host.local_pods {
+            LocalPods::Interface(name) => vec![rule.clone().arrives_on(name, true, true)],
+            LocalPods::InterfacePrefix(name) => vec![rule.clone().arrives_on(name, false, true)],
+            LocalPods::Ranges(ranges) => {
+                self.of_family(ranges).map(|range| rule.clone().within(Field::Source, range)).collect()
+            }
+        }
+    }
+
+    pub fn of_family<'r>(&self, ranges: &'r [IpNet]) -> impl Iterator<Item = IpNet> + use<'r> {
+        let family = self.family;
+        ranges.iter().copied().filter(move |range| Family::of(range.addr()) == family)
+    }
+}

@@ -1,0 +1,290 @@
+//! Keeps a socket and a route for each frontend, and tries again those that failed.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwap;
+use foldhash::{HashMap, HashSet};
+use ipnet::IpNet;
+use portolan_common::model::{Protocol, TrafficPolicy};
+
+use super::listener::{Listener, Role};
+use super::target::Target;
+use super::workers::Workers;
+use crate::error::Error;
+use crate::kernel::Drift;
+use crate::kernel::routes::{FrontendRoutes, HostAddresses, Owner, Reach};
+use crate::plan::{Address, Change, Frontend, FrontendKind, Host, LocalPods, Plan, Plans, merged};
+
+/// For this long after the start, what failed is tried again ten times a second.
+const EAGER_RETRIES: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Scope {
+    Everything,
+    LoopbackNodePorts,
+}
+
+pub(super) struct Frontends {
+    scope: Scope,
+    /// `None` before the first adoption.
+    host: Option<Host>,
+    addresses: HostAddresses,
+    insiders: Arc<[IpNet]>,
+    slots: HashMap<Address, Slot>,
+    /// The frontends to try again, each with what was last logged about it.
+    troubled: HashMap<Address, String>,
+    /// `None` until a frontend needs a route.
+    routes: Option<FrontendRoutes>,
+    /// Whether routes may be left from an earlier daemon or state.
+    unswept: bool,
+    /// The first failure that is not one Service's own.
+    failure: Option<Error>,
+    started: Instant,
+    workers: Workers,
+}
+
+struct Slot {
+    target: Arc<ArcSwap<Target>>,
+    listeners: Vec<Listener>,
+    shortfall: Option<Shortfall>,
+}
+
+/// What sockets cannot do for a frontend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+enum Shortfall {
+    #[error("its SCTP ports are not served, because userspace mode has no SCTP")]
+    Sctp,
+    #[error("{0} is left to the backend that has that very address")]
+    OwnBackend(Address),
+    #[error("despite externalTrafficPolicy: Local, its backends see the node as the client in userspace mode")]
+    HiddenClients,
+    #[error(
+        "despite externalTrafficPolicy: Local, its backends see the node as the client in userspace mode, and pods \
+         count as outside clients, since sockets cannot detect them by interface"
+    )]
+    HiddenClientsAndPods,
+}
+
+impl Frontends {
+    pub fn new(workers: Workers, scope: Scope) -> Self {
+        Self {
+            scope,
+            host: None,
+            addresses: HostAddresses::default(),
+            insiders: Arc::default(),
+            slots: HashMap::default(),
+            troubled: HashMap::default(),
+            routes: None,
+            unswept: true,
+            failure: None,
+            started: Instant::now(),
+            workers,
+        }
+    }
+
+    pub fn adopt(&mut self, host: &Host, plans: &Plans) -> Result<(), Error> {
+        let addresses = HostAddresses::read(host)?;
+        self.host = Some(host.clone());
+        self.start_over(addresses, plans.values())
+    }
+
+    pub fn apply(&mut self, changes: &[Change]) -> Result<(), Error> {
+        let old = changes.iter().flat_map(|change| &change.old).flat_map(|plan| &plan.frontends);
+        self.replace(old.map(|frontend| frontend.address), changes.iter().flat_map(|change| &change.new))
+    }
+
+    pub fn drift(&mut self) -> Drift {
+        // The daemon that we replace may be just about to close its sockets.
+        if self.started.elapsed() < EAGER_RETRIES {
+            self.retry();
+        }
+        self.routes.as_mut().map_or(Drift::None, FrontendRoutes::drift)
+    }
+
+    /// The backends that the frontend's sockets use now. `None` if it is not served.
+    pub fn read_back(&self, frontend: Address) -> Option<Vec<SocketAddr>> {
+        let slot = self.slots.get(&frontend).filter(|_| !self.troubled.contains_key(&frontend))?;
+        let target = slot.target.load();
+        let backends = target.plan.backends(target.frontend.policy).iter().map(|backend| backend.socket());
+        (target.plan.refuses() || !slot.listeners.is_empty()).then(|| backends.collect())
+    }
+
+    /// Follows the host's addresses, and tries again what failed.
+    pub fn maintain(&mut self) -> Result<(), Error> {
+        let Some(host) = &self.host else { return Ok(()) };
+        let addresses = HostAddresses::read(host)?;
+        if addresses != self.addresses {
+            let plans = self.slots.values().map(|slot| slot.target.load().plan.clone());
+            let plans: Plans = plans.map(|plan| (plan.address, plan)).collect();
+            return self.start_over(addresses, plans.values());
+        }
+        self.retry();
+        self.finish()
+    }
+
+    fn retry(&mut self) {
+        for frontend in Vec::from_iter(self.troubled.keys().copied()) {
+            self.settle(frontend);
+        }
+    }
+
+    /// Trusts nothing that it remembers of the kernel. Sockets that are right stay open.
+    fn start_over<'a>(
+        &mut self,
+        addresses: HostAddresses,
+        plans: impl Iterator<Item = &'a Arc<Plan>> + Clone,
+    ) -> Result<(), Error> {
+        let mut insiders: Vec<_> = addresses.own.iter().copied().map(IpNet::from).collect();
+        if let Some(LocalPods::Ranges(pods)) = self.host.as_ref().map(|host| &host.local_pods) {
+            insiders.extend(pods);
+        }
+        (self.insiders, self.addresses, self.unswept) = (merged(&insiders).into(), addresses, true);
+        self.routes.iter_mut().for_each(FrontendRoutes::forget);
+        self.replace(Vec::from_iter(self.slots.keys().copied()).into_iter(), plans)
+    }
+
+    fn replace<'a>(
+        &mut self,
+        old: impl Iterator<Item = Address>,
+        new: impl Iterator<Item = &'a Arc<Plan>> + Clone,
+    ) -> Result<(), Error> {
+        let scope = self.scope;
+        let wanted = new.flat_map(|plan| plan.frontends.iter().map(move |frontend| (plan, *frontend)));
+        let wanted = wanted.filter(|(_, it)| scope == Scope::Everything || it.kind == FrontendKind::NodePort);
+        let staying: HashSet<_> = wanted.clone().map(|(_, frontend)| frontend.address).collect();
+        let leaving: Vec<_> = old.filter(|frontend| !staying.contains(frontend)).collect();
+        for frontend in &leaving {
+            self.troubled.remove(frontend);
+            let listeners = self.slots.remove(frontend).into_iter().flat_map(|slot| slot.listeners);
+            listeners.for_each(|listener| listener.close(&self.workers));
+        }
+        let mut warned = HashSet::default();
+        for (plan, frontend) in wanted {
+            // Once for a Service, and not for each of its frontends.
+            if let Some(shortfall) = self.retarget(plan, frontend).filter(|it| warned.insert((&plan.service, *it))) {
+                tracing::warn!("Service {}: {shortfall}", plan.service);
+            }
+            self.settle(frontend.address);
+        }
+        // Last, so that a ClusterIP whose port changed keeps its route throughout.
+        for frontend in leaving {
+            if let Err(cause) = self.route(frontend, None) {
+                self.failure.get_or_insert(Error { action: format!("cannot remove the route to {frontend}"), cause });
+            }
+        }
+        self.finish()
+    }
+
+    fn finish(&mut self) -> Result<(), Error> {
+        let failure = self.failure.take();
+        if let Some(routes) = self.routes.as_mut().filter(|_| self.unswept) {
+            routes.sweep().map_err(Error::when("cannot remove stale routes"))?;
+            self.unswept = false;
+        }
+        failure.map_or(Ok(()), Err)
+    }
+
+    /// Gives a shortfall that the frontend did not have before.
+    fn retarget(&mut self, plan: &Arc<Plan>, frontend: Frontend) -> Option<Shortfall> {
+        let shortfall = self.shortfall(plan, frontend);
+        let target = Arc::new(Target::new(plan.clone(), frontend, self.insiders.clone()));
+        let slot = self.slots.entry(frontend.address).or_insert_with(|| Slot {
+            target: Arc::new(ArcSwap::new(target.clone())),
+            listeners: Vec::new(),
+            shortfall: None,
+        });
+        if slot.target.swap(target.clone()).admitted != target.admitted {
+            slot.listeners.iter().for_each(|listener| listener.admit(&target));
+        }
+        let before = std::mem::replace(&mut slot.shortfall, shortfall);
+        shortfall.filter(|_| shortfall != before)
+    }
+
+    fn shortfall(&self, plan: &Plan, frontend: Frontend) -> Option<Shortfall> {
+        let external = frontend.kind != FrontendKind::ClusterIp;
+        if frontend.address.protocol == Protocol::Sctp {
+            Some(Shortfall::Sctp)
+        } else if external && plan.keeps(frontend.address.socket()) {
+            Some(Shortfall::OwnBackend(frontend.address))
+        } else if external && frontend.policy == TrafficPolicy::Local && self.scope == Scope::Everything {
+            let by_range = self.host.as_ref().is_some_and(|host| matches!(host.local_pods, LocalPods::Ranges(_)));
+            Some(if by_range { Shortfall::HiddenClients } else { Shortfall::HiddenClientsAndPods })
+        } else {
+            None
+        }
+    }
+
+    /// Opens and closes what the frontend's target asks for, and notes whether that worked.
+    fn settle(&mut self, frontend: Address) {
+        let Some(target) = self.slots.get(&frontend).map(|slot| slot.target.load_full()) else { return };
+        let service = &target.plan.service;
+        match self.try_settle(&target) {
+            Ok(()) if self.troubled.remove(&frontend).is_some() => {
+                tracing::info!("Service {service}: {frontend} is in order again");
+            }
+            Ok(()) => {}
+            Err(error) => {
+                let message = error.to_string();
+                if self.troubled.get(&frontend) != Some(&message) {
+                    tracing::warn!("Service {service}: {message}; trying again every second");
+                    self.troubled.insert(frontend, message);
+                }
+            }
+        }
+    }
+
+    fn try_settle(&mut self, target: &Target) -> Result<(), Error> {
+        let address = target.frontend.address;
+        let Some(slot) = self.slots.get_mut(&address) else { return Ok(()) };
+        let served = !matches!(slot.shortfall, Some(Shortfall::Sctp | Shortfall::OwnBackend(_)));
+        let reach = self.addresses.reach(&target.frontend).filter(|reach| served || *reach == Reach::Address);
+        let role = match (target.plan.refuses(), reach == Some(Reach::Port) && address.ip.is_ipv4()) {
+            _ if !served => None,
+            (false, false) => Some(Role::Relay),
+            (false, true) => Some(Role::RelayTransparently),
+            (true, true) => Some(Role::Refuse),
+            (true, false) => None,
+        };
+        let in_scope = |at: &Address| self.scope == Scope::Everything || at.ip.is_loopback();
+        let mut wanted: Vec<_> = self.addresses.places(target.frontend).filter(in_scope).collect();
+
+        let unwanted = |listener: &mut Listener| Some(listener.role) != role || !wanted.contains(&listener.address);
+        slot.listeners.extract_if(.., unwanted).for_each(|listener| listener.close(&self.workers));
+        wanted.retain(|at| slot.listeners.iter().all(|listener| listener.address != *at));
+        let mut bound = Ok(());
+        if let Some(role) = role {
+            slot.listeners.reserve_exact(wanted.len());
+            for at in wanted {
+                match Listener::open(at, role, &slot.target, &self.workers) {
+                    Ok(listener) => slot.listeners.push(listener),
+                    Err(cause) => bound = Err(Error { action: format!("cannot listen on {at}"), cause }),
+                }
+            }
+        }
+
+        // An external address that we cannot serve is better left to whoever else may.
+        let reach = reach.filter(|reach| bound.is_ok() || *reach == Reach::Address);
+        if let Err(cause) = self.route(address, reach) {
+            let action = format!("cannot route {address} to this host");
+            if cause.raw_os_error() == Some(libc::EPERM) {
+                self.failure.get_or_insert_with(|| Error::when(format!("{action} without NET_ADMIN"))(cause.kind()));
+            }
+            return Err(Error { action, cause });
+        }
+        bound
+    }
+
+    fn route(&mut self, frontend: Address, reach: Option<Reach>) -> io::Result<()> {
+        match (&mut self.routes, reach) {
+            (None, None) => Ok(()),
+            (Some(routes), None) => routes.release(frontend),
+            (Some(routes), Some(reach)) => routes.draw(frontend, reach, &self.addresses),
+            (routes @ None, Some(reach)) => {
+                routes.insert(FrontendRoutes::open(Owner::Userspace)?).draw(frontend, reach, &self.addresses)
+            }
+        }
+    }
+}

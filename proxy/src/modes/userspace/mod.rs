@@ -1,0 +1,82 @@
+//! Userspace mode: a route draws each frontend to a socket, and threads of ours relay to the backends.
+//!
+//! [`frontends`] keeps the sockets and routes in step with the plans. Everything else serves traffic.
+
+mod affinity;
+mod budget;
+mod filter;
+mod frontends;
+mod listener;
+mod refusal;
+mod relay;
+mod target;
+mod tcp;
+mod udp;
+mod workers;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use portolan_common::config::{ProxyConfig, UserspaceConfig};
+
+use crate::error::Error;
+use crate::kernel::Drift;
+use crate::kernel::routes::{FrontendRoutes, Owner};
+use crate::modes::{Dataplane, upkeep};
+use crate::plan::{Address, Change, Host, Plans};
+use frontends::{Frontends, Scope};
+
+/// Dropping it ends its connections, and leaves its routes.
+pub(crate) struct Userspace {
+    config: UserspaceConfig,
+    scope: Scope,
+    /// `None` while there is nothing to serve.
+    frontends: Option<Arc<Mutex<Frontends>>>,
+}
+
+impl Userspace {
+    /// Needs no privilege, and looks at no route, as long as every frontend is a loopback address with a high port.
+    pub fn start(config: &ProxyConfig) -> Result<Self, Error> {
+        let frontends = launch(&config.userspace, Scope::Everything)?;
+        Ok(Self { config: config.userspace.clone(), scope: Scope::Everything, frontends: Some(frontends) })
+    }
+
+    /// Serves only the NodePorts of 127.0.0.1 and ::1, which the kernel modes cannot. It has no threads until the
+    /// [`Host`] asks for those.
+    pub fn loopback_node_ports(config: &ProxyConfig) -> Self {
+        Self { config: config.userspace.clone(), scope: Scope::LoopbackNodePorts, frontends: None }
+    }
+}
+
+impl Dataplane for Userspace {
+    fn adopt(&mut self, host: &Host, plans: &Plans) -> Result<(), Error> {
+        if self.frontends.is_none() && host.node_ports_on_loopback {
+            self.frontends = Some(launch(&self.config, self.scope)?);
+        }
+        self.frontends.as_ref().map_or(Ok(()), |frontends| frontends.lock().adopt(host, plans))
+    }
+
+    fn apply(&mut self, changes: &[Change]) -> Result<(), Error> {
+        self.frontends.as_ref().map_or(Ok(()), |frontends| frontends.lock().apply(changes))
+    }
+
+    fn drift(&mut self) -> Drift {
+        self.frontends.as_ref().map_or(Drift::None, |frontends| frontends.lock().drift())
+    }
+
+    fn read_back(&mut self, frontend: Address) -> Result<Option<Vec<SocketAddr>>, Error> {
+        Ok(self.frontends.as_ref().and_then(|frontends| frontends.lock().read_back(frontend)))
+    }
+}
+
+/// Removes the mode's routes and rules.
+pub(crate) fn clean_up() -> Result<(), Error> {
+    let swept = FrontendRoutes::open(Owner::Userspace).and_then(|mut routes| routes.sweep());
+    swept.map_err(Error::when("cannot remove the routes of userspace mode"))
+}
+
+fn launch(config: &UserspaceConfig, scope: Scope) -> Result<Arc<Mutex<Frontends>>, Error> {
+    let workers = workers::Workers::start(config).map_err(Error::when("cannot start the userspace proxy"))?;
+    upkeep::every_second(Frontends::new(workers, scope), Frontends::maintain)
+}

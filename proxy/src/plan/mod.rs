@@ -1,0 +1,130 @@
+//! What every mode is asked to do for one port of one Service in one family. Working it out is pure: a Service and
+//! the node go in, and frontends and backends come out.
+
+mod host;
+pub(crate) mod planner;
+#[cfg(test)]
+pub(crate) mod sample;
+mod topology;
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use portolan_common::model::{Family, Protocol, ServiceKey, TrafficPolicy};
+use smallvec::SmallVec;
+
+pub(crate) use self::host::{Host, LocalPods, merged};
+
+/// Every plan, by its ClusterIP address. No two have a frontend in common.
+pub type Plans = foldhash::HashMap<Address, Arc<Plan>>;
+
+/// One entry of [`Plans`], before and after. A frontend may move from one plan to another in the same batch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Change {
+    pub old: Option<Arc<Plan>>,
+    pub new: Option<Arc<Plan>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    pub service: ServiceKey,
+    /// The ClusterIP and port. It also names the plan, since it is all that the kernel can tell a successor.
+    pub address: Address,
+    /// The ClusterIP first.
+    pub frontends: SmallVec<[Frontend; 1]>,
+    /// Backends anywhere, sorted. Their order means nothing.
+    pub cluster: Box<[Backend]>,
+    /// Backends on this node, sorted. Empty unless a frontend has the Local policy.
+    pub local: Box<[Backend]>,
+    /// Backends that get no new flows but still serve, so that their UDP flows stay. Sorted.
+    pub draining: Box<[Backend]>,
+    /// Who may use the load balancer frontends: sorted ranges that do not overlap. `None` admits everyone.
+    pub source_ranges: Option<Box<[IpNet]>>,
+    /// The timeout of ClientIP affinity, in seconds. One pin serves all frontends.
+    pub affinity: Option<u32>,
+    /// The IPVS scheduler that the Service asks for. Unchecked text.
+    pub scheduler: Option<Box<str>>,
+}
+
+impl Plan {
+    pub fn family(&self) -> Family {
+        self.address.family()
+    }
+
+    pub fn backends(&self, policy: TrafficPolicy) -> &[Backend] {
+        match policy {
+            TrafficPolicy::Cluster => &self.cluster,
+            TrafficPolicy::Local => &self.local,
+        }
+    }
+
+    /// With no backend anywhere, every frontend refuses. Otherwise a frontend whose list is empty drops.
+    pub fn refuses(&self) -> bool {
+        self.cluster.is_empty()
+    }
+
+    /// Whether a flow that already goes to `backend` may stay there.
+    pub fn keeps(&self, backend: SocketAddr) -> bool {
+        let key = (backend.ip(), backend.port());
+        [&self.cluster, &self.local, &self.draining]
+            .iter()
+            .any(|list| list.binary_search_by_key(&key, |backend| (backend.ip, backend.port)).is_ok())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Frontend {
+    pub kind: FrontendKind,
+    pub address: Address,
+    /// The list that it uses. On an external frontend, pods and this host use the Cluster list whatever this says.
+    pub policy: TrafficPolicy,
+}
+
+/// In the order in which they win an address that several claim.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum FrontendKind {
+    ClusterIp,
+    /// Its address is the unspecified one of its family, and stands for every address that serves NodePorts.
+    NodePort,
+    LoadBalancer,
+    ExternalIp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Address {
+    pub ip: IpAddr,
+    pub protocol: Protocol,
+    pub port: u16,
+}
+
+impl Address {
+    pub fn family(self) -> Family {
+        Family::of(self.ip)
+    }
+
+    pub fn socket(self) -> SocketAddr {
+        SocketAddr::new(self.ip, self.port)
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.socket(), self.protocol)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Backend {
+    pub ip: IpAddr,
+    pub port: u16,
+    /// It runs on this node, or its slice does not say where: its own connections may be sent back to it.
+    pub hairpin: bool,
+}
+
+impl Backend {
+    pub fn socket(self) -> SocketAddr {
+        SocketAddr::new(self.ip, self.port)
+    }
+}

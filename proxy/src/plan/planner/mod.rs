@@ -1,0 +1,240 @@
+//! Keeps the plans in step with the view, and settles which Service gets an address that several claim.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use ipnet::IpNet;
+use portolan_common::cache::View;
+use portolan_common::model::{
+    Exposure, Family, Node, Protocol, Service, ServiceKey, ServicePort, ServiceSpec, TrafficPolicy,
+};
+use smallvec::SmallVec;
+
+use crate::plan::{Address, Backend, Change, Frontend, FrontendKind, Plan, Plans, merged, topology};
+
+#[derive(Default)]
+pub struct Planner {
+    node: Node,
+    /// No Service may take these as external addresses: we would cut off our own watch, and could never undo it.
+    api_servers: Vec<SocketAddr>,
+    /// The frontends on which this daemon answers DNS.
+    own_dns: Vec<Address>,
+    /// The Services that we proxy, as they were when they made their claims.
+    specs: HashMap<ServiceKey, Arc<ServiceSpec>>,
+    /// Sorted, so the first one wins.
+    claims: HashMap<Address, SmallVec<[Claim; 1]>>,
+    plans: Plans,
+}
+
+/// A ClusterIP beats an external address, which anyone who can write a Service may name. Then the older Service wins.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Claim {
+    external: bool,
+    created: i64,
+    service: ServiceKey,
+}
+
+impl Planner {
+    pub fn plans(&self) -> &Plans {
+        &self.plans
+    }
+
+    /// Each Service that claims an address in vain, and why.
+    pub(crate) fn conflicts(&self) -> impl Iterator<Item = (&ServiceKey, String)> {
+        self.claims.iter().flat_map(move |(&address, claims)| {
+            let losers = claims.iter().filter(move |claim| self.winner(address) != Some(&claim.service));
+            losers.map(move |claim| {
+                (&claim.service, format!("{address} is left out, because {} has it", self.holder(address)))
+            })
+        })
+    }
+
+    /// Gives the Services that must be planned again.
+    pub(crate) fn set_own_dns(&mut self, frontends: &[Address]) -> Vec<ServiceKey> {
+        if self.own_dns == frontends {
+            return Vec::new();
+        }
+        let old = std::mem::replace(&mut self.own_dns, frontends.into());
+        old.iter().chain(frontends).filter_map(|address| self.winner(*address).cloned()).collect()
+    }
+
+    /// Plans the `changed` Services again, and any that they take an address from or leave one to.
+    pub fn update(&mut self, view: &View, changed: impl IntoIterator<Item = ServiceKey>) -> Vec<Change> {
+        let mut stale: HashSet<_> = changed.into_iter().collect();
+        let node = view.node().cloned().unwrap_or_default();
+        if (&node.zone, &node.addresses) != (&self.node.zone, &self.node.addresses) {
+            stale.extend(self.specs.keys().cloned());
+        }
+        self.node = node;
+        let api_servers = view.api_servers();
+        if api_servers != self.api_servers {
+            for &server in api_servers.iter().chain(&self.api_servers) {
+                let claims =
+                    self.claims.get(&Address { ip: server.ip(), protocol: Protocol::Tcp, port: server.port() });
+                stale.extend(claims.into_iter().flatten().map(|claim| claim.service.clone()));
+            }
+            self.api_servers = api_servers;
+        }
+
+        let mut abandoned = HashSet::default();
+        let mut rivals = Vec::new();
+        for key in &stale {
+            let spec = view.service(key).map(|service| &service.spec).filter(|spec| is_proxied(spec));
+            if self.specs.get(key) == spec {
+                continue;
+            }
+            if let Some(old) = self.specs.remove(key) {
+                abandoned.extend(self.owned_by(&old));
+                self.claim(&old, false, &mut rivals);
+            }
+            if let Some(new) = spec {
+                self.claim(new, true, &mut rivals);
+                self.specs.insert(key.clone(), new.clone());
+            }
+        }
+        stale.extend(rivals);
+
+        let mut changes = Vec::new();
+        for service in stale.iter().filter_map(|key| view.service(key)).filter(|service| is_proxied(&service.spec)) {
+            for (port, address) in cluster_addresses(&service.spec) {
+                if self.winner(address) == Some(&service.spec.key) {
+                    abandoned.remove(&address);
+                    let plan = self.plan(service, port, address);
+                    if self.plans.get(&address).is_none_or(|old| **old != plan) {
+                        let new = Arc::new(plan);
+                        changes.push(Change { old: self.plans.insert(address, new.clone()), new: Some(new) });
+                    }
+                }
+            }
+        }
+        let gone = abandoned.into_iter().filter_map(|address| self.plans.remove(&address));
+        changes.extend(gone.map(|old| Change { old: Some(old), new: None }));
+        changes
+    }
+
+    fn owned_by<'a>(&'a self, spec: &'a ServiceSpec) -> impl Iterator<Item = Address> {
+        let addresses = cluster_addresses(spec).map(|(_, address)| address);
+        addresses.filter(|address| self.plans.get(address).is_some_and(|plan| plan.service == spec.key))
+    }
+
+    fn winner(&self, address: Address) -> Option<&ServiceKey> {
+        let claim = self.claims.get(&address)?.first()?;
+        (!claim.external || !self.is_api_server(address)).then_some(&claim.service)
+    }
+
+    fn is_api_server(&self, address: Address) -> bool {
+        address.protocol == Protocol::Tcp && self.api_servers.contains(&address.socket())
+    }
+
+    /// Who has an address, in words.
+    pub(crate) fn holder(&self, address: Address) -> String {
+        self.winner(address).map_or("an API server".into(), |service| format!("Service {service}"))
+    }
+
+    /// Makes or withdraws all claims of a Service, and notes whom that may affect.
+    fn claim(&mut self, spec: &ServiceSpec, make: bool, rivals: &mut Vec<ServiceKey>) {
+        for frontend in cluster_addresses(spec).flat_map(|(port, address)| frontends(spec, port, address)) {
+            let external = frontend.kind != FrontendKind::ClusterIp;
+            let claim = Claim { external, created: spec.created, service: spec.key.clone() };
+            let claims = self.claims.entry(frontend.address).or_default();
+            rivals.extend(claims.first().map(|winner| winner.service.clone()));
+            if make {
+                claims.insert(claims.partition_point(|other| *other < claim), claim);
+                if let Some(loser) = claims.iter().rev().find(|claim| claim.service != claims[0].service) {
+                    let loser = if claims[0].service == spec.key { &loser.service } else { &spec.key };
+                    let (address, winner) = (frontend.address, &claims[0].service);
+                    tracing::warn!("Service {loser}: {address} is left out, because Service {winner} has it");
+                }
+            } else {
+                claims.retain(|other| other.service != spec.key);
+                match claims.first() {
+                    Some(winner) => rivals.push(winner.service.clone()),
+                    None => drop(self.claims.remove(&frontend.address)),
+                }
+            }
+        }
+    }
+
+    fn plan(&self, service: &Service, port: &ServicePort, address: Address) -> Plan {
+        let spec = &service.spec;
+        let mut frontends: SmallVec<[Frontend; 1]> = frontends(spec, port, address)
+            .filter(|frontend| self.winner(frontend.address) == Some(&spec.key))
+            .collect();
+        let mut seen = HashSet::default();
+        if frontends.len() > 1 {
+            frontends.retain(|frontend| seen.insert(frontend.address));
+        }
+        let wants_local = frontends.iter().any(|frontend| frontend.policy == TrafficPolicy::Local);
+        let mut choice = topology::choose(service, port, address.family(), self.node.zone.as_deref(), wants_local);
+        // These rules get queries only while this daemon is down, and then it is no use as an endpoint.
+        let elsewhere = |backend: &Backend| !self.node.addresses.contains(&backend.ip);
+        if self.own_dns.contains(&address) && choice.cluster.iter().any(elsewhere) {
+            choice.cluster = choice.cluster.into_iter().filter(elsewhere).collect();
+        }
+        let balanced = frontends.iter().any(|frontend| frontend.kind == FrontendKind::LoadBalancer);
+        let exposure = spec.exposure.as_deref().filter(|_| balanced);
+        Plan {
+            service: spec.key.clone(),
+            address,
+            frontends,
+            cluster: choice.cluster,
+            local: choice.local,
+            draining: choice.draining,
+            source_ranges: exposure.and_then(|exposure| source_ranges(exposure, address.family(), &self.node)),
+            affinity: spec.affinity,
+            scheduler: spec.scheduler.clone(),
+        }
+    }
+}
+
+fn is_proxied(spec: &ServiceSpec) -> bool {
+    !spec.other_proxy && !spec.cluster_ips().is_empty()
+}
+
+pub(crate) fn cluster_addresses(spec: &ServiceSpec) -> impl Iterator<Item = (&ServicePort, Address)> {
+    spec.ports.iter().flat_map(|port| {
+        spec.cluster_ips().iter().map(move |&ip| (port, Address { ip, protocol: port.protocol, port: port.port }))
+    })
+}
+
+/// Every frontend that a port asks for in the family of its `cluster` address, in the order of their kinds.
+pub(crate) fn frontends<'a>(
+    spec: &'a ServiceSpec,
+    port: &ServicePort,
+    cluster: Address,
+) -> impl Iterator<Item = Frontend> + 'a {
+    let exposure = spec.exposure.as_deref();
+    let policy = exposure.map(|exposure| exposure.policy).unwrap_or_default();
+    let external = move |kind, ips: Option<&'a Vec<IpAddr>>| {
+        let ips = ips.into_iter().flatten().filter(move |ip| Family::of(**ip) == cluster.family());
+        ips.map(move |&ip| Frontend { kind, address: Address { ip, ..cluster }, policy })
+    };
+    let node_port = port.node_port.map(|port| Frontend {
+        kind: FrontendKind::NodePort,
+        address: Address { ip: cluster.family().unspecified(), port, ..cluster },
+        policy,
+    });
+    std::iter::once(Frontend { kind: FrontendKind::ClusterIp, address: cluster, policy: spec.internal_policy })
+        .chain(node_port)
+        .chain(external(FrontendKind::LoadBalancer, exposure.map(|exposure| &exposure.load_balancer_ips)))
+        .chain(external(FrontendKind::ExternalIp, exposure.map(|exposure| &exposure.external_ips)))
+}
+
+/// As in kube-proxy, a list that names only the other family leaves this one open.
+fn source_ranges(exposure: &Exposure, family: Family, node: &Node) -> Option<Box<[IpNet]>> {
+    let listed = exposure.source_ranges.as_ref()?;
+    let mut ranges: Vec<_> = listed.iter().copied().filter(|range| Family::of(range.addr()) == family).collect();
+    if ranges.is_empty() && !listed.is_empty() {
+        return None;
+    }
+    // A node that holds the load balancer's address uses it as the source when it connects to it.
+    if node.addresses.iter().any(|address| ranges.iter().any(|range| range.contains(address))) {
+        let own = exposure.load_balancer_ips.iter().filter(|ip| Family::of(**ip) == family);
+        ranges.extend(own.copied().map(IpNet::from));
+    }
+    Some(merged(&ranges).into())
+}
+
+#[cfg(test)]
+mod tests;

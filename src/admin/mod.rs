@@ -1,0 +1,37 @@
+//! The control socket in the state directory, which only the daemon's owner can open. A client sends one line of
+//! JSON, and gets one JSON value back.
+
+mod client;
+pub mod report;
+mod server;
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use portolan_common::model::ServiceKey;
+use serde::{Deserialize, Serialize};
+
+pub use client::{ask, connect};
+pub use server::{listen, read_request, reply};
+
+pub const SOCKET: &str = "control.sock";
+
+/// Daemons of different versions meet in an upgrade, so these keep their form.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "camelCase")]
+pub enum Request {
+    Status,
+    Explain {
+        service: ServiceKey,
+    },
+    /// For `doctor`.
+    Facts,
+    /// Answered as `daemon::leader::handover` describes, not with JSON.
+    TakeOver,
+}
+
+/// A socket's path may have only 107 bytes, so it goes through the open directory, however long that one's path is.
+fn short_path(directory: &File, name: impl AsRef<Path>) -> PathBuf {
+    Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name)
+}

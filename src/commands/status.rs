@@ -1,0 +1,47 @@
+//! `portolan status`.
+
+use std::fmt::{self, Write};
+use std::time::Duration;
+
+use super::output;
+use crate::admin::report::{DataState, Problem, StatusReport, listed};
+use crate::admin::{self, Request};
+use crate::cli::Query;
+
+const PROBLEMS_PRINTED: usize = 20;
+
+pub fn main(query: &Query) -> anyhow::Result<()> {
+    output::report(&admin::ask(&query.state.state_dir, &Request::Status)?, query.output, as_text)
+}
+
+fn as_text(f: &mut String, report: &StatusReport) -> fmt::Result {
+    let StatusReport { data, counts, .. } = report;
+    let ready = if report.ready { "ready" } else { "NOT READY" };
+    writeln!(f, "Portolan {} on {} (pid {}): {ready}", report.version, report.node.escape_debug(), report.pid)?;
+    report.waiting_for.iter().try_for_each(|reason| writeln!(f, "  {reason}"))?;
+    writeln!(f, "Mode:      {} ({})", report.mode, report.mode_reason)?;
+    let age = humantime::format_duration(Duration::from_secs(data.age_seconds.unwrap_or_default() as u64));
+    match data.state {
+        DataState::Unsynced => writeln!(f, "Data:      none yet")?,
+        DataState::Restored => writeln!(f, "Data:      from the STATE FILE, current {age} ago")?,
+        DataState::Live => writeln!(f, "Data:      live, last confirmed {age} ago")?,
+    }
+    writeln!(f, "Source:    {}", data.source)?;
+    data.faults.iter().try_for_each(|fault| writeln!(f, "  {fault}"))?;
+    writeln!(
+        f,
+        "Services:  {}, with {} of {} endpoints ready",
+        counts.services, counts.ready_endpoints, counts.endpoints
+    )?;
+    writeln!(f, "DNS:       {}", listed(&report.dns_addresses))?;
+    writeln!(f, "Repairs:   {}", report.drift_repairs)?;
+    report.warnings.iter().try_for_each(|warning| writeln!(f, "Warning:   {warning}"))?;
+    writeln!(f, "Problems:  {}", report.problem_count)?;
+    for Problem { object, cause } in report.problems.iter().take(PROBLEMS_PRINTED) {
+        writeln!(f, "  {object}: {cause}")?;
+    }
+    if report.problem_count > PROBLEMS_PRINTED {
+        writeln!(f, "  and {} more: see --output json", report.problem_count - PROBLEMS_PRINTED)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,37 @@
+//! The DNS part. It puts the server where pods ask: it listens on those addresses, and draws their traffic here.
+
+mod frontends;
+mod keeper;
+mod linger;
+
+use std::sync::Arc;
+
+use portolan_common::source::Source;
+use portolan_dnsd::Server;
+use portolan_proxy::Leftovers;
+
+use self::frontends::Frontends;
+pub use self::keeper::Handles;
+use self::keeper::Keeper;
+use crate::daemon::listeners::Listeners;
+use crate::daemon::part::{self, Switch, Tasks};
+
+/// `server` is `None` if DNS is switched off in the configuration.
+pub fn spawn(
+    tasks: &mut Tasks,
+    server: Option<Arc<Server>>,
+    listeners: Listeners,
+    leftovers: Leftovers,
+    handles: Handles<Source>,
+) -> Switch {
+    let (switch, mut switched) = part::switch();
+    match server {
+        Some(server) => tasks.spawn(Keeper::new(Frontends::new(server, listeners, leftovers), handles).run(switched)),
+        None => tasks.spawn(async move {
+            switched.on().await;
+            handles.condition.met();
+            Ok(())
+        }),
+    };
+    switch
+}

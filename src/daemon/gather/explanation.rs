@@ -1,0 +1,79 @@
+//! Gathers what `portolan explain` tells.
+
+use anyhow::Context;
+use hickory_proto::op::{Message, Query};
+use hickory_proto::rr::{Name, RecordType};
+use portolan_common::cache::SharedView;
+use portolan_common::config::Config;
+use portolan_common::model::{Service, ServiceKey, Target, TrafficPolicy};
+use portolan_dnsd::{Offline, Transport};
+
+use super::problems::Inspector;
+use crate::admin::report::{Answer, Explanation, listed};
+
+pub async fn explanation(
+    key: ServiceKey,
+    inspector: &Inspector,
+    view: &SharedView,
+    config: &Config,
+) -> anyhow::Result<Explanation> {
+    let (service, mut notes) = inspector.reconciler.service(key.clone()).await?;
+    let ports = inspector.proxy.explain(service.clone()).await;
+    let spec = &service.spec;
+    let is_proxied = !spec.cluster_ips().is_empty();
+    let unready = || service.endpoints().filter(|it| !it.ready).map(|it| it.address);
+    for (applies, note) in [
+        (!view.load().is_live(), "the data is from the state file, not from the cluster".to_owned()),
+        (is_proxied && spec.other_proxy, "its service-proxy-name label leaves it to another proxy".into()),
+        (is_proxied && ports.is_none(), "the proxy is not running on this node".into()),
+        (service.from_endpoints, "it has no EndpointSlice, and is served from its Endpoints".into()),
+        (
+            service.endpoints().next().is_none() && !matches!(spec.target, Target::ExternalName(_)),
+            "it has no endpoints: check that its selector matches running pods".into(),
+        ),
+        (!is_proxied && unready().next().is_some(), format!("not ready, so not in DNS: {}", listed(unready()))),
+    ] {
+        notes.extend(applies.then_some(note));
+    }
+    Ok(Explanation {
+        summary: summary(&service),
+        slices: service.slices.iter().map(|slice| slice.name.to_string()).collect(),
+        notes,
+        ports: ports.unwrap_or_default(),
+        dns: if config.dns.enabled { answers(&key, view, config)? } else { Vec::new() },
+        service: key,
+    })
+}
+
+fn summary(Service { spec, .. }: &Service) -> String {
+    let mut parts = vec![match &spec.target {
+        Target::ClusterIps(addresses) => format!("ClusterIP {}", listed(addresses)),
+        Target::Headless => "headless".into(),
+        Target::ExternalName(name) => format!("ExternalName {name}"),
+    }];
+    parts.extend((spec.internal_policy == TrafficPolicy::Local).then(|| "internalTrafficPolicy Local".into()));
+    if let Some(exposure) = &spec.exposure {
+        parts.extend((exposure.policy == TrafficPolicy::Local).then(|| "externalTrafficPolicy Local".into()));
+        parts.extend(exposure.source_ranges.as_ref().map(|ranges| format!("source ranges {}", listed(ranges))));
+    }
+    parts.extend(spec.affinity.map(|seconds| format!("ClientIP affinity for {seconds} s")));
+    parts.join("; ")
+}
+
+/// Asks the function that the listeners ask, about the view that they read.
+fn answers(key: &ServiceKey, view: &SharedView, config: &Config) -> anyhow::Result<Vec<Answer>> {
+    let name = format!("{}.{}.svc.{}", key.name(), key.namespace(), config.dns.cluster_domain);
+    let mut server = Offline::new(config)?;
+    let ask = |kind: RecordType| {
+        let mut query = Message::query();
+        query.add_query(Query::query(Name::from_ascii(&name)?.append_domain(&Name::root())?, kind));
+        let reply =
+            server.answer(&view.load(), &query.to_vec()?, Transport::Tcp, None).context("DNS gave no answer")?;
+        let reply = Message::from_vec(reply)?;
+        let mut records: Vec<_> = reply.answers.iter().map(|record| record.data.to_string()).collect();
+        records.sort();
+        let result = format!("{:?}", reply.metadata.response_code).to_uppercase();
+        Ok(Answer { name: name.clone(), r#type: kind.to_string(), result, records })
+    };
+    [RecordType::A, RecordType::AAAA].into_iter().map(ask).collect()
+}

@@ -1,0 +1,68 @@
+//! Gathers what `portolan doctor` must know of the cluster.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use portolan_common::cache::View;
+use portolan_common::config::{Config, Intercept};
+use portolan_common::source::Source;
+use portolan_dnsd::{Health, Server};
+
+use super::status::{StatusSources, status};
+use crate::admin::report::{Facts, Upstream};
+use crate::daemon::policies::confining_policies;
+use crate::daemon::state::Place;
+
+const POLICY_DEADLINE: Duration = Duration::from_secs(10);
+
+pub async fn facts(sources: &StatusSources, dns: Option<&Server>) -> anyhow::Result<Facts> {
+    let view = sources.inspector.reconciler.latest_view().await?;
+    let upstreams = dns.iter().flat_map(|dns| dns.stats().upstreams).map(|it| Upstream {
+        address: it.address.address,
+        looping: it.health == Health::Looping,
+        down: it.health == Health::Down,
+    });
+    let upstreams = upstreams.collect();
+    let config = sources.published.config.get();
+    let (status, facts) = tokio::join!(status(sources), cluster_facts(&config, &sources.source, &view));
+    Ok(Facts { status: Some(status?), upstreams, ..facts })
+}
+
+/// Those that need no daemon.
+pub async fn cluster_facts(config: &Config, source: &Source, view: &View) -> Facts {
+    // Wherever pods ask, whoever answers there.
+    let mut dns = config.dns.clone();
+    (dns.enabled, dns.intercept) = (true, Intercept::Always);
+    let place = Place::find(&dns, view);
+    let servers = async {
+        let Source::Api(api) = source else { return Vec::new() };
+        let tried = api.try_servers().await.into_iter();
+        tried.map(|(url, outcome)| (url, outcome.err().map(|error| error.to_string()))).collect()
+    };
+    let (api_servers, policies) =
+        tokio::join!(servers, tokio::time::timeout(POLICY_DEADLINE, source.network_policies()));
+    let policies = policies.map_err(|error| error.to_string()).and_then(|read| read.map_err(|error| error.to_string()));
+
+    let api_service = view.service_named(b"default", b"kubernetes").and_then(|service| {
+        Some(SocketAddr::new(*service.spec.cluster_ips().first()?, service.spec.ports.first()?.port))
+    });
+    let mut served_from_endpoints: Vec<_> =
+        view.services().filter(|service| service.from_endpoints).map(|service| service.spec.key.clone()).collect();
+    served_from_endpoints.sort();
+    let node_ranges = view.node().map_or(&[][..], |node| &node.pod_cidrs);
+    Facts {
+        status: None,
+        synced: view.is_synced(),
+        api_servers,
+        served_from_endpoints,
+        api_service,
+        api_backends: view.api_servers(),
+        pod_ranges: [&config.proxy.cluster_cidrs[..], node_ranges].concat(),
+        masquerades_outside: config.proxy.masquerade_all || config.proxy.masquerade_outside_backends,
+        confining_policies: policies.map(|policies| confining_policies(&place, &policies)),
+        dns_addresses: place.addresses,
+        dns_port: config.dns.port,
+        cluster_domain: config.dns.cluster_domain.to_string(),
+        upstreams: Vec::new(),
+    }
+}

@@ -1,0 +1,83 @@
+//! Gathers what `portolan status` tells.
+
+use std::sync::Arc;
+
+use portolan_common::cache::{SharedView, View};
+use portolan_common::config::Mode;
+use portolan_common::model::Target;
+use portolan_common::source::Source;
+
+use super::problems::{Inspector, Problems};
+use crate::admin::report::{Counts, Data, DataState, Problem, StatusReport};
+use crate::daemon::state::Published;
+
+const MAX_PROBLEMS: usize = 1000;
+
+pub struct StatusSources {
+    pub node_name: String,
+    pub source: Arc<Source>,
+    pub view: SharedView,
+    pub published: Published,
+    pub inspector: Inspector,
+}
+
+pub async fn status(sources: &StatusSources) -> anyhow::Result<StatusReport> {
+    let StatusSources { node_name, source, view, published, inspector } = sources;
+    let counts = counts(&inspector.reconciler.latest_view().await?);
+    let Problems { objects, proxy_answered } = inspector.problems().await?;
+    let problem_count = objects.len();
+    let listed = objects.into_iter().take(MAX_PROBLEMS);
+    let problems = listed.map(|it| Problem { object: it.object.to_string(), cause: it.cause }).collect();
+
+    let (source, view) = (source.health(), view.load());
+    let state = match (view.is_synced(), view.is_live()) {
+        (false, _) => DataState::Unsynced,
+        (true, false) => DataState::Restored,
+        (true, true) => DataState::Live,
+    };
+    let age_seconds = published.cache.read(|cache| cache.data_age(&view, &source)).map(|age| age.as_secs_f64());
+    let (mode, fell_back) = published.proxy.read(|proxy| (proxy.mode, proxy.fell_back.clone()));
+    let waiting_for = published.readiness.waiting_for();
+    Ok(StatusReport {
+        version: env!("CARGO_PKG_VERSION").into(),
+        node: node_name.clone(),
+        pid: std::process::id(),
+        ready: waiting_for.is_empty(),
+        waiting_for,
+        mode: mode.unwrap_or(Mode::Off),
+        mode_reason: fell_back.unwrap_or_else(|| format!("proxy.mode is {}", published.config.get().proxy.mode)),
+        data: Data { state, source: source.location, age_seconds, faults: source.faults },
+        counts,
+        drift_repairs: published.drift_repairs(),
+        dns_addresses: published.dns.get().addresses,
+        warnings: warnings(published, proxy_answered),
+        problem_count,
+        problems,
+    })
+}
+
+fn warnings(published: &Published, proxy_answered: bool) -> Vec<String> {
+    let config_file = published.config_file.get();
+    let names_ahead = published.cache.read(|cache| cache.names_ahead_of_rules);
+    let warnings = [
+        (!proxy_answered).then(|| "the kernel thread is busy or stuck".into()),
+        config_file.fault.as_ref().map(|fault| format!("the last good settings stand in: {fault}")),
+        config_file.restart_warning(),
+        names_ahead.then(|| "the proxy is behind, and DNS gives out addresses that may have no rule yet".into()),
+        published.dns.get().declined.map(|why| format!("DNS is left to its pods: {why}")),
+        published.state_file.get().fault,
+    ];
+    warnings.into_iter().flatten().collect()
+}
+
+pub fn counts(view: &View) -> Counts {
+    let mut counts = Counts { services: view.service_count(), ..Counts::default() };
+    for service in view.services() {
+        let ready = service.endpoints().filter(|endpoint| endpoint.ready).count();
+        counts.endpoints += service.endpoints().count();
+        counts.ready_endpoints += ready;
+        counts.served_from_endpoints += usize::from(service.from_endpoints);
+        counts.without_backends += usize::from(ready == 0 && !matches!(service.spec.target, Target::ExternalName(_)));
+    }
+    counts
+}

@@ -1,0 +1,24 @@
+//! The NetworkPolicies that decide whether DNS may move to the host, and whether userspace mode may run.
+
+use portolan_common::model::NetworkPolicy;
+use portolan_common::source::{ApiError, Source};
+
+use crate::daemon::state::Place;
+
+pub trait PolicySource: Send + Sync + 'static {
+    fn network_policies(&self) -> impl Future<Output = Result<Vec<NetworkPolicy>, ApiError>> + Send;
+}
+
+impl PolicySource for Source {
+    async fn network_policies(&self) -> Result<Vec<NetworkPolicy>, ApiError> {
+        Source::network_policies(self).await
+    }
+}
+
+/// The names of the policies whose pods may ask the DNS pods, but not us.
+pub fn confining_policies(place: &Place, policies: &[NetworkPolicy]) -> Vec<String> {
+    let namespace = place.service.as_ref().map_or("kube-system", |service| service.namespace());
+    let confines =
+        |policy: &&NetworkPolicy| place.addresses.iter().any(|it| policy.confines_dns_to_pods(namespace, *it));
+    policies.iter().filter(confines).map(|policy| policy.name.clone()).collect()
+}

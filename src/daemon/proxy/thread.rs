@@ -1,0 +1,131 @@
+//! The thread that programs the kernel. It does what it is told, and looks for drift in between.
+
+use std::sync::mpsc::{self as blocking, RecvTimeoutError};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use portolan_common::cache::{Ticket, View};
+use portolan_common::config::ProxyConfig;
+use portolan_common::model::{Service, ServiceKey};
+use portolan_proxy::explain::PortReport;
+use portolan_proxy::plan::Address;
+use portolan_proxy::{Drift, HealthChecks, Proxy};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::daemon::state::{Heartbeat, Subscriber};
+
+const DRIFT_POLL: Duration = Duration::from_millis(100);
+
+pub enum Command {
+    Sync(Batch),
+    Reconfigure(Box<ProxyConfig>),
+    Conflicts(oneshot::Sender<Vec<(ServiceKey, String)>>),
+    Explain(Arc<Service>, oneshot::Sender<Vec<PortReport>>),
+}
+
+pub struct Batch {
+    pub view: View,
+    pub changed: Vec<ServiceKey>,
+    /// The frontends on which our DNS answers.
+    pub dns: Vec<Address>,
+    /// That of the last update in `view`.
+    pub ticket: Ticket,
+}
+
+pub enum Event {
+    /// The outcome has the health checks, if they changed.
+    Synced {
+        ticket: Ticket,
+        took: Duration,
+        outcome: Result<Option<HealthChecks>, portolan_proxy::Error>,
+    },
+    Drifted(Drift),
+}
+
+/// The control thread's end. The thread stops when this is dropped.
+pub struct Kernel {
+    pub(super) commands: Arc<blocking::Sender<Command>>,
+    pub(super) events: mpsc::Receiver<Event>,
+}
+
+impl Kernel {
+    pub fn start(proxy: Proxy, heartbeat: Heartbeat) -> anyhow::Result<Self> {
+        let ((commands, inbox), (outbox, events)) = (blocking::channel(), mpsc::channel(1));
+        let thread = std::thread::Builder::new().name("proxy".into());
+        thread.spawn(move || run(proxy, &inbox, &outbox, &heartbeat)).context("cannot start the proxy thread")?;
+        Ok(Self { commands: Arc::new(commands), events })
+    }
+
+    pub fn send(&self, command: Command) {
+        // If the thread has ended, `next_event` says so.
+        let _ = self.commands.send(command);
+    }
+
+    /// It loses nothing if it is cancelled.
+    pub async fn next_event(&mut self) -> anyhow::Result<Event> {
+        self.events.recv().await.context("the proxy thread has ended")
+    }
+
+    /// A way to the thread that does not keep it running.
+    pub fn inbox(&self) -> Inbox {
+        Arc::downgrade(&self.commands)
+    }
+
+    /// Returns once the thread has finished its batch and dropped the proxy.
+    pub async fn stop(self) {
+        let Self { commands, mut events } = self;
+        drop(commands);
+        while events.recv().await.is_some() {}
+    }
+}
+
+pub type Inbox = Weak<blocking::Sender<Command>>;
+
+/// Asks the proxy thread, which answers between batches. Each answer is `None` while there is no such thread.
+#[derive(Clone)]
+pub struct Handle(pub(super) Subscriber<Inbox>);
+
+impl Handle {
+    /// Each Service that does not get an address which it asks for, and why.
+    pub async fn conflicts(&self) -> Option<Vec<(ServiceKey, String)>> {
+        self.ask(Command::Conflicts).await
+    }
+
+    pub async fn explain(&self, service: Arc<Service>) -> Option<Vec<PortReport>> {
+        self.ask(|reply| Command::Explain(service, reply)).await
+    }
+
+    async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        self.0.read(Weak::upgrade)?.send(command(reply)).ok()?;
+        answer.await.ok()
+    }
+}
+
+fn run(mut proxy: Proxy, inbox: &blocking::Receiver<Command>, outbox: &mpsc::Sender<Event>, heartbeat: &Heartbeat) {
+    let mut next_look = Instant::now();
+    loop {
+        heartbeat.beat();
+        let now = Instant::now();
+        if now >= next_look {
+            next_look = now + DRIFT_POLL;
+            let drift = proxy.drift();
+            if drift != Drift::None {
+                let _ = outbox.blocking_send(Event::Drifted(drift));
+            }
+        }
+        match inbox.recv_timeout(next_look - now) {
+            Ok(Command::Sync(Batch { view, changed, dns, ticket })) => {
+                let started = Instant::now();
+                let outcome = proxy.sync(&view, changed, dns);
+                let _ = outbox.blocking_send(Event::Synced { ticket, took: started.elapsed(), outcome });
+            }
+            Ok(Command::Reconfigure(config)) => proxy.reconfigure(&config),
+            Ok(Command::Conflicts(reply)) => drop(reply.send(proxy.conflicts())),
+            Ok(Command::Explain(service, reply)) => drop(reply.send(proxy.explain(&service))),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return,
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The part that decides when the state file is written, and when it is served.
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use portolan_common::cache::SharedView;
+use portolan_common::source::Source;
+use portolan_common::state_file::{self, Owner, StateError};
+use tokio::sync::oneshot;
+
+use crate::daemon::part::{self, Switch, Switched, Tasks};
+use crate::daemon::state::{CacheState, Publisher, StateFileState, Subscriber, unix_time};
+use crate::daemon::state_dir::StateDir;
+use crate::daemon::sync;
+
+const FILE: &str = "cluster.state";
+/// A live view is always better, and usually comes sooner than this.
+const WAIT_FOR_LIVE: Duration = Duration::from_secs(2);
+const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
+/// A large cluster is saved less often, so that constant churn does not wear out the node's disk.
+const BYTES_PER_SECOND: u64 = 256 << 10;
+/// A quiet cluster is saved again this often, so that its file does not grow too old.
+const REFRESH: Duration = Duration::from_secs(600);
+const AFTER_FAILURE: Duration = Duration::from_secs(10);
+/// How long an exit or a handover waits for the last save.
+const LAST_SAVE: Duration = Duration::from_secs(3);
+
+pub struct Handles {
+    pub node_name: String,
+    /// Zero switches the file off.
+    pub max_age: Duration,
+    pub state_dir: StateDir,
+    pub source: Arc<Source>,
+    pub view: SharedView,
+    pub cache: Subscriber<CacheState>,
+    pub reconciler: sync::Handle,
+    pub state: Publisher<StateFileState>,
+}
+
+/// The switch is for saving. Switching it off saves once more.
+pub fn spawn(tasks: &mut Tasks, handles: Handles) -> Switch {
+    let (switch, switched) = part::switch();
+    // Manifests are on disk already.
+    if let (Source::Api(api), false) = (&*handles.source, handles.max_age.is_zero()) {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned();
+        let owner = Owner { node: handles.node_name.clone(), cluster: api.cluster_id(), boot };
+        let file = Arc::new(StateFile { path: handles.state_dir.path().join(FILE), owner, handles });
+        tasks.spawn(restore_if_late(file.clone()));
+        tasks.spawn(save_while_on(file, switched));
+    }
+    switch
+}
+
+struct StateFile {
+    path: PathBuf,
+    owner: Owner,
+    handles: Handles,
+}
+
+/// Learns the API servers from the state file at once, and serves its view if no live one comes in time.
+async fn restore_if_late(file: Arc<StateFile>) -> anyhow::Result<()> {
+    let Handles { source, cache, reconciler, .. } = &file.handles;
+    let deadline = tokio::time::Instant::now() + WAIT_FOR_LIVE;
+    let Some(header) = read(&file, state_file::check).await? else { return Ok(()) };
+    if let (Source::Api(api), false) = (&**source, cache.read(|cache| cache.live)) {
+        api.learn_servers(&header.api_servers);
+    }
+    if tokio::time::timeout_at(deadline, cache.wait_for(|cache| cache.live)).await.is_err()
+        && let Some((header, view)) = read(&file, state_file::load).await?
+    {
+        reconciler.restore(view, header.current_at);
+    }
+    Ok(())
+}
+
+async fn read<T: Send + 'static>(
+    file: &Arc<StateFile>,
+    read: fn(&Path, &Owner, u64, Duration) -> Result<T, StateError>,
+) -> anyhow::Result<Option<T>> {
+    let file = file.clone();
+    let work = move || usable(&file.path, read(&file.path, &file.owner, unix_time(), file.handles.max_age));
+    Ok(tokio::task::spawn_blocking(work).await?)
+}
+
+fn usable<T>(path: &Path, outcome: Result<T, StateError>) -> Option<T> {
+    match outcome {
+        Ok(found) => return Some(found),
+        Err(StateError::Io(error)) if error.kind() == io::ErrorKind::NotFound => {}
+        Err(error) => {
+            let aside = path.with_extension("rejected");
+            tracing::warn!("setting the state file aside as {aside:?}: {error}");
+            let _ = fs::rename(path, aside);
+        }
+    }
+    None
+}
+
+/// Saves the published view, on a thread of its own.
+async fn save_while_on(file: Arc<StateFile>, mut switched: Switched) -> anyhow::Result<()> {
+    loop {
+        let ((stop, stopping), (running, stopped)) = (mpsc::channel(), oneshot::channel::<()>());
+        let file = file.clone();
+        let save = move || {
+            keep_saving(&file, &stopping);
+            drop(running);
+        };
+        let start = async { Ok(std::thread::Builder::new().name("state-file".into()).spawn(save).map(drop)?) };
+        let _stopping = switched.while_on(start).await?;
+        let _ = stop.send(());
+        let _ = tokio::time::timeout(LAST_SAVE, stopped).await;
+    }
+}
+
+fn keep_saving(StateFile { path, owner, handles }: &StateFile, stopping: &mpsc::Receiver<()>) {
+    let Handles { source, view, state, .. } = handles;
+    let (mut saved, mut saved_at) = (Weak::new(), Instant::now());
+    let mut pause = SHORTEST_INTERVAL;
+    loop {
+        let last = stopping.recv_timeout(pause) != Err(RecvTimeoutError::Timeout);
+        let view = Arc::clone(&view.load());
+        pause = SHORTEST_INTERVAL;
+        if view.is_live() && (last || saved.as_ptr() != Arc::as_ptr(&view) || saved_at.elapsed() > REFRESH) {
+            let current_at = unix_time().saturating_sub(source.health().age.unwrap_or_default().as_secs());
+            let fault = match state_file::save(path, owner, &view, current_at) {
+                Ok(size) => {
+                    (saved, saved_at) = (Arc::downgrade(&view), Instant::now());
+                    pause = pause.max(Duration::from_secs(size / BYTES_PER_SECOND));
+                    None
+                }
+                Err(error) => {
+                    pause = AFTER_FAILURE;
+                    Some(format!("cannot write the state file {path:?}: {error}"))
+                }
+            };
+            if state.set(StateFileState { fault: fault.clone() }) {
+                fault.inspect(|fault| tracing::warn!("{fault}; serving goes on"));
+            }
+        }
+        if last {
+            return;
+        }
+    }
+}

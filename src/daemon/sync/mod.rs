@@ -1,0 +1,253 @@
+//! The reconciler, which is the cache's one writer. It publishes withdrawals at once, sends each update to the proxy,
+//! and publishes additions when the proxy has acknowledged them. Nothing is debounced.
+
+mod handle;
+mod latency;
+mod lookup;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use portolan_common::cache::{Changes, Event, Gate, Index, Request, SharedView, Ticket, View};
+use portolan_common::config::Config;
+use portolan_common::source::Source;
+use tokio::sync::mpsc;
+
+pub use self::handle::{Command, Handle, Role, Update};
+use self::latency::Latency;
+pub use self::lookup::Problem;
+use crate::daemon::part::{Tasks, until};
+use crate::daemon::state::{CacheState, Condition, Place, ProxyState, Publisher, Subscriber, unix_time};
+use crate::process::allocator;
+
+/// Pages or runs of events that may wait for the reconciler. Beyond that the sources stop reading.
+const FEED_CAPACITY: usize = 16;
+/// Messages from the source that are taken in one go, so that a flood of events cannot hold a commit back.
+const MESSAGES_PER_TURN: usize = 64;
+/// After a list, time for the proxy thread and readers to let go of what they used.
+const TRIM_DELAY: Duration = Duration::from_millis(500);
+
+pub struct Handles {
+    pub source: Arc<Source>,
+    pub config: Subscriber<Arc<Config>>,
+    pub proxy: Subscriber<ProxyState>,
+    pub view: SharedView,
+    pub state: Publisher<CacheState>,
+    pub place: Publisher<Place>,
+    pub condition: Condition,
+}
+
+/// Starts the source of objects, and the reconciler that it feeds.
+pub fn spawn(tasks: &mut Tasks, handles: Handles) -> Handle {
+    let (feed, events) = mpsc::channel(FEED_CAPACITY);
+    let (requests, asked) = mpsc::unbounded_channel();
+    let (handle, commands) = Handle::channel();
+    let source = handles.source.clone();
+    tasks.spawn(async move {
+        source.run(feed, asked).await;
+        Ok(())
+    });
+    let writer = Writer {
+        handles,
+        requests,
+        index: Index::default(),
+        restored: None,
+        gate: Gate::default(),
+        ticket: Ticket::default(),
+        role: Role::Dormant,
+        api_servers: Vec::new(),
+        trim_at: None,
+        latency: Latency::new(),
+    };
+    tasks.spawn(writer.run(events, commands));
+    handle
+}
+
+struct Writer {
+    handles: Handles,
+    requests: mpsc::UnboundedSender<Request>,
+    index: Index,
+    /// From the state file. It stands in until the index is synced.
+    restored: Option<View>,
+    gate: Gate,
+    ticket: Ticket,
+    role: Role,
+    api_servers: Vec<SocketAddr>,
+    trim_at: Option<Instant>,
+    latency: Latency,
+}
+
+impl Writer {
+    /// Returns only if the source has ended.
+    async fn run(
+        mut self,
+        mut events: mpsc::Receiver<Vec<Event>>,
+        mut commands: mpsc::UnboundedReceiver<Command>,
+    ) -> anyhow::Result<()> {
+        let mut messages = Vec::new();
+        loop {
+            self.report();
+            tokio::select! {
+                count = events.recv_many(&mut messages, MESSAGES_PER_TURN) => {
+                    anyhow::ensure!(count > 0, "the source of objects has ended");
+                    self.take_in(messages.drain(..).flatten());
+                }
+                Some(command) = commands.recv() => self.obey(command),
+                () = self.handles.config.changed() => {}
+                () = until(self.gate.deadline()) => self.stop_waiting_for_rules(),
+                () = until(self.trim_at) => self.trim(),
+            }
+        }
+    }
+
+    /// The newest view, with names that may not be published yet.
+    fn latest(&self) -> &View {
+        self.restored.as_ref().unwrap_or(self.index.view())
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::SetRole(role) => self.set_role(role),
+            Command::Programmed(ticket) => self.programmed(ticket),
+            Command::Restore { view, current_at } => self.restore(view, current_at),
+            Command::LatestView(reply) => drop(reply.send(self.latest().clone())),
+            Command::Problems(reply) => drop(reply.send(lookup::problems(&self.index, self.latest()))),
+            Command::Service(key, reply) => drop(reply.send(lookup::service(&self.index, self.latest(), &key))),
+        }
+    }
+
+    fn take_in(&mut self, events: impl Iterator<Item = Event>) {
+        let (heard, mut triggers) = (Instant::now(), Vec::new());
+        for event in events {
+            match event {
+                Event::ListFinished(_) => self.trim_at = Some(Instant::now() + TRIM_DELAY),
+                Event::Triggered(time) => triggers.push(time),
+                _ => {}
+            }
+            self.index.handle(event);
+        }
+        let changes = self.index.commit(unix_time() as u32);
+        for request in self.index.take_requests() {
+            // A source that has no use for requests has hung up.
+            let _ = self.requests.send(request);
+        }
+        let Some(mut changes) = changes else { return };
+        self.handles.state.set_field(|state| &mut state.live, true);
+        let api_servers = self.index.view().api_servers();
+        if let (Source::Api(api), true) = (&*self.handles.source, api_servers != self.api_servers) {
+            api.learn_servers(&api_servers);
+            self.api_servers = api_servers;
+        }
+        if let Some(restored) = self.restored.take() {
+            tracing::info!("the cluster's own data replaces the state file's");
+            self.gate = Gate::default();
+            changes.services.extend(everything_in(&restored).services);
+        }
+        let is_measured = matches!(self.role, Role::Proxy(_)) && !changes.services.is_empty();
+        self.admit(changes);
+        if is_measured {
+            self.latency.queued(self.ticket, heard, triggers);
+        }
+    }
+
+    fn restore(&mut self, view: View, current_at: u64) {
+        if !self.index.view().is_synced() {
+            tracing::warn!(services = view.service_count(), "no complete list yet: serving the state file meanwhile");
+            self.handles.state.set_field(|state| &mut state.restored_from, Some(current_at));
+            let changes = everything_in(&view);
+            self.restored = Some(view);
+            self.admit(changes);
+        }
+    }
+
+    fn set_role(&mut self, role: Role) {
+        let starts_afresh = matches!(role, Role::Proxy(_)) || matches!(self.role, Role::Dormant);
+        self.role = role;
+        if starts_afresh && self.latest().is_synced() {
+            self.gate = Gate::default();
+            self.admit(everything_in(self.latest()));
+        }
+    }
+
+    fn admit(&mut self, changes: Changes) {
+        if matches!(self.role, Role::Dormant) {
+            return;
+        }
+        self.ticket = self.ticket.next();
+        let latest = self.restored.as_ref().unwrap_or(self.index.view());
+        self.gate.admit(latest, &changes, self.ticket, Instant::now());
+        match &self.role {
+            Role::Proxy(proxy) => {
+                let changed = changes.services.into_iter().map(|(key, _)| key).collect();
+                // A proxy that has stopped is about to set another role.
+                let _ = proxy.send(Update { view: latest.clone(), changed, ticket: self.ticket });
+            }
+            Role::DnsOnly => drop(self.gate.programmed(self.ticket)),
+            Role::Dormant | Role::Waiting => {}
+        }
+        self.publish();
+    }
+
+    fn programmed(&mut self, ticket: Ticket) {
+        self.handles.state.set_field(|state| &mut state.names_ahead_of_rules, false);
+        self.handles.state.read(|state| self.latency.programmed(ticket, state));
+        if self.gate.programmed(ticket) {
+            self.publish();
+        }
+    }
+
+    fn stop_waiting_for_rules(&mut self) {
+        let has_proxy = matches!(self.role, Role::Proxy(_));
+        if has_proxy && self.handles.state.set_field(|state| &mut state.names_ahead_of_rules, true) {
+            tracing::warn!("the proxy is more than a second behind, so DNS goes on without it");
+        }
+        self.gate.expire(Instant::now());
+        self.publish();
+    }
+
+    fn publish(&self) {
+        let view = self.gate.visible(self.latest());
+        // While a new first view is held, the one before it is still the best that we have.
+        if view.is_synced() {
+            if view.is_live() && !self.handles.view.load().is_live() {
+                tracing::info!(services = view.service_count(), "the cache is synced");
+            }
+            self.handles.view.publish(view);
+        }
+    }
+
+    fn report(&self) {
+        let Handles { config, view, condition, .. } = &self.handles;
+        let mut place = config.read(|config| match self.latest() {
+            latest if latest.is_synced() => Place::find(&config.dns, latest),
+            _ => Place::find_unsynced(&config.dns, &self.index),
+        });
+        // DNS must not take queries from its pods before it can answer them.
+        place.synced = view.load().is_synced();
+        if place.synced {
+            condition.met();
+        } else {
+            let kinds: Vec<_> = self.index.unlisted().map(|kind| format!("{kind}s")).collect();
+            let awaited = match (kinds.is_empty(), self.latest().is_synced()) {
+                (_, true) => "first rules".into(),
+                (true, false) => "Endpoints of Services that have no slice".into(),
+                (false, false) => format!("list of {}", kinds.join(", ")),
+            };
+            condition.unmet(format!("the cache is waiting for the {awaited}"));
+        }
+        self.handles.place.set(place);
+    }
+
+    fn trim(&mut self) {
+        let busy = self.handles.proxy.read(|proxy| proxy.busy);
+        self.trim_at = busy.then(|| Instant::now() + TRIM_DELAY);
+        if !busy {
+            tokio::task::spawn_blocking(allocator::trim);
+        }
+    }
+}
+
+fn everything_in(view: &View) -> Changes {
+    Changes { services: view.services().map(|service| (service.spec.key.clone(), None)).collect() }
+}
