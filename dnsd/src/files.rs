@@ -76,7 +76,7 @@ fn parse_resolv_conf(_: &Path, text: &str) -> Result<Vec<UpstreamAddress>, Strin
         }
     };
     if file.nameservers.is_empty() {
-        return Err("it has no nameserver line. Outside names need one, or dns.upstreams".into());
+        return Err("it has no nameserver line. External names need one, or dns.upstreams".into());
     }
     let addresses = file.nameservers.into_iter().take(MAX_NAMESERVERS).map(address);
     Ok(addresses.map(|address| UpstreamAddress { address, transport: UpstreamTransport::Udp }).collect())

@@ -56,7 +56,7 @@ pub struct Server {
     liveness: Arc<Liveness>,
     connections: Arc<Connections>,
     udp_threads: usize,
-    /// Apart from forwarding, so that a flood of outside names does not slow cluster names over TCP either.
+    /// Apart from forwarding, so that a flood of external names does not slow cluster names over TCP either.
     tcp: Runtime,
     _forwarding: Runtime,
 }

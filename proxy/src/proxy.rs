@@ -33,7 +33,7 @@ pub struct Proxy {
     cleaner: Option<Cleaner>,
     planner: Planner,
     health_checks: HealthCheckIndex,
-    /// What the dataplanes last adopted. `None` at first and after a failure, when the kernel has to be read.
+    /// That of the last full sync. `None` at first and after a failure, when the kernel has to be read.
     host: Option<Host>,
     leftovers: Leftovers,
     has_worked: bool,
@@ -81,7 +81,7 @@ impl Proxy {
     }
 
     /// Programs `view`, in which the `changed` Services differ from the view before. `dns` lists where our DNS
-    /// listens. After an error nothing is lost: the next call mends whatever is missing.
+    /// listens. After an error nothing is lost: the next call repairs whatever is missing.
     ///
     /// Gives the health checks, if they changed.
     pub fn sync(
@@ -102,9 +102,9 @@ impl Proxy {
             cleaner.expect(&changes);
         }
         if self.host.take().as_ref() == Some(&host) {
-            self.dataplanes.iter_mut().try_for_each(|dataplane| dataplane.apply(&changes))?;
+            self.dataplanes.iter_mut().try_for_each(|dataplane| dataplane.partial_sync(&changes))?;
         } else {
-            self.adopt(&host)?;
+            self.full_sync(&host)?;
         }
         if let Some(cleaner) = &self.cleaner {
             cleaner.committed();
@@ -115,7 +115,7 @@ impl Proxy {
         Ok(self.health_checks.take_changed(self.host.insert(host)))
     }
 
-    /// Whether another program has changed our rules. Unless it has not, the next [`Self::sync`] mends them.
+    /// Whether another program has changed our rules. Unless it has not, the next [`Self::sync`] repairs them.
     pub fn drift(&mut self) -> Drift {
         let drift = match self.deferring {
             true if has_rules() => Drift::None,
@@ -138,9 +138,9 @@ impl Proxy {
         explain::ports(service, &self.planner, &mut *self.dataplanes[0], dns)
     }
 
-    fn adopt(&mut self, host: &Host) -> Result<(), Error> {
+    fn full_sync(&mut self, host: &Host) -> Result<(), Error> {
         let plans = self.planner.plans();
-        let outcome = self.dataplanes.iter_mut().try_for_each(|dataplane| dataplane.adopt(host, plans));
+        let outcome = self.dataplanes.iter_mut().try_for_each(|dataplane| dataplane.full_sync(host, plans));
         if let Some(cleaner) = &self.cleaner {
             // Nobody knows what the kernel held until now, so every flow is checked.
             let all: Vec<_> = plans.values().map(|plan| Change { old: None, new: Some(plan.clone()) }).collect();

@@ -17,7 +17,7 @@ pub fn main(probe: Probe, path: &Path) -> anyhow::Result<()> {
     stream.set_read_timeout(Some(DEADLINE))?;
     let report: ProbeReport = serde_json::from_reader(BufReader::new(stream)).context("the daemon gave no answer")?;
     match probe {
-        Probe::Live => ensure!(report.alive, "a DNS thread or the kernel thread is stuck"),
+        Probe::Live => ensure!(report.alive, "a DNS thread or the proxy thread is stuck"),
         Probe::Ready => ensure!(report.waiting_for.is_empty(), report.waiting_for.join("\n")),
     }
     Ok(())

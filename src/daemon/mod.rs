@@ -62,7 +62,7 @@ impl Daemon {
         // Each of these channels goes to the one part that writes it.
         let config = Publisher::new(Arc::new(config));
         let config_file_state = Publisher::new(ConfigFileState { fault: config_fault, needs_restart: Vec::new() });
-        let (cache_state, place) = (Publisher::default(), Publisher::default());
+        let (cache_state, dns_binding) = (Publisher::default(), Publisher::default());
         let (proxy_state, health_checks) = (Publisher::default(), Publisher::default());
         let (dns_state, state_file_state) = (Publisher::default(), Publisher::default());
         let (problem_count, leadership) = (Publisher::default(), Publisher::default());
@@ -78,7 +78,7 @@ impl Daemon {
             state_file: state_file_state.subscribe(),
             problems: problem_count.subscribe(),
         };
-        let (wanted_place, wanted_health_checks) = (place.subscribe(), health_checks.subscribe());
+        let (wanted_binding, wanted_health_checks) = (dns_binding.subscribe(), health_checks.subscribe());
         let mut tasks = Tasks::new();
 
         let handles = sync::Handles {
@@ -87,7 +87,7 @@ impl Daemon {
             proxy: published.proxy.clone(),
             view: view.clone(),
             state: cache_state,
-            place,
+            dns_binding,
             condition: readiness.register("the cache"),
         };
         let reconciler = sync::spawn(&mut tasks, handles);
@@ -113,7 +113,7 @@ impl Daemon {
 
         let handles = dns::Handles {
             config: published.config.clone(),
-            place: wanted_place,
+            binding: wanted_binding,
             policies: source.clone(),
             state_dir: state_dir.clone(),
             state: dns_state,

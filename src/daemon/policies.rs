@@ -3,7 +3,7 @@
 use portolan_common::model::NetworkPolicy;
 use portolan_common::source::{ApiError, Source};
 
-use crate::daemon::state::Place;
+use crate::daemon::state::DnsBinding;
 
 pub trait PolicySource: Send + Sync + 'static {
     fn network_policies(&self) -> impl Future<Output = Result<Vec<NetworkPolicy>, ApiError>> + Send;
@@ -16,9 +16,9 @@ impl PolicySource for Source {
 }
 
 /// The names of the policies whose pods may ask the DNS pods, but not us.
-pub fn confining_policies(place: &Place, policies: &[NetworkPolicy]) -> Vec<String> {
-    let namespace = place.service.as_ref().map_or("kube-system", |service| service.namespace());
+pub fn confining_policies(binding: &DnsBinding, policies: &[NetworkPolicy]) -> Vec<String> {
+    let namespace = binding.service.as_ref().map_or("kube-system", |service| service.namespace());
     let confines =
-        |policy: &&NetworkPolicy| place.addresses.iter().any(|it| policy.confines_dns_to_pods(namespace, *it));
+        |policy: &&NetworkPolicy| binding.addresses.iter().any(|it| policy.confines_dns_to_pods(namespace, *it));
     policies.iter().filter(confines).map(|policy| policy.name.clone()).collect()
 }

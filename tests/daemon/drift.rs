@@ -34,7 +34,7 @@ fn a_flushed_ruleset_and_a_deleted_element_rule_or_route_come_back_and_are_count
                     && probe(Protocol::Tcp, Addresses::CLUSTER_DNS.v4).send() == portolan_lab::Outcome::Refused
                     && scene.node.run("ip", &["route", "get", "10.96.0.10"]).starts_with("local")
             });
-            println!("{damage}: mended in {:?}", damaged.elapsed());
+            println!("{damage}: repaired in {:?}", damaged.elapsed());
             assert!(repairs() > before, "{damage}");
         }
         assert_eq!(scene.resolve("web.shop"), WEB.into_iter().collect());

@@ -40,7 +40,7 @@ fn logs_are_json_on_request_and_cluster_text_stays_text() {
 }
 
 #[test]
-fn a_restart_adopts_the_kernel_and_moves_no_flow_or_pin() {
+fn a_restart_keeps_the_rules_and_moves_no_flow_or_affinity_entry() {
     sealed(|lab| {
         let scene = Scene::new(lab);
         let pods = [scene.a.endpoint(), scene.b.endpoint()];
@@ -58,14 +58,14 @@ fn a_restart_adopts_the_kernel_and_moves_no_flow_or_pin() {
         };
         let mut flows: Vec<_> = (0..40).map(flow).collect();
         let mut observe = || {
-            let pinned = sticky.into_iter().map(|address| {
+            let chosen = sticky.into_iter().map(|address| {
                 let backend = |_| scene.client.probe(Protocol::Tcp, (address, 80)).answer().unwrap().backend;
                 (0..20).map(backend).collect::<BTreeSet<_>>()
             });
             let maps = ["frontends", "backends", "members"].map(|map| crate::table::elements(&scene.node, "ip", map));
             (
                 flows.iter_mut().map(|flow| flow.ask().answer().unwrap()).collect::<Vec<_>>(),
-                pinned.collect::<Vec<_>>(),
+                chosen.collect::<Vec<_>>(),
                 maps,
             )
         };
@@ -83,7 +83,7 @@ fn a_restart_adopts_the_kernel_and_moves_no_flow_or_pin() {
 }
 
 #[test]
-fn what_changed_while_the_daemon_was_down_is_mended_with_its_flows() {
+fn what_changed_while_the_daemon_was_down_is_repaired_with_its_flows() {
     sealed(|lab| {
         let scene = Scene::new(lab);
         scene.serve_web(&[&scene.a]);

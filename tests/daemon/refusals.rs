@@ -26,7 +26,7 @@ fn auto_falls_back_to_userspace_and_says_why() {
 }
 
 #[test]
-fn with_network_policies_the_fall_to_userspace_needs_consent() {
+fn with_network_policies_the_fall_to_userspace_is_guarded() {
     sealed(|lab| {
         let scene = Scene::new(lab);
         scene.serve_web(&[&scene.a]);

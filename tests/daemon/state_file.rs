@@ -25,7 +25,7 @@ fn a_start_with_no_api_server_serves_the_state_file_and_never_rolls_the_kernel_b
         scene.wait_for_backends((WEB.v4, 80), &["b"]);
         let mut flow = Probe::new(&scene.client, Protocol::Udp, (WEB.v4, 80)).connect().unwrap();
         let backend = |address| scene.client.probe(Protocol::Tcp, (address, 80)).backend().map(str::to_owned);
-        let pinned = backend(sticky.v4);
+        let chosen = backend(sticky.v4);
 
         let hole = BlackHole::new(lab, &scene.node, true);
         daemon.stop();
@@ -34,12 +34,12 @@ fn a_start_with_no_api_server_serves_the_state_file_and_never_rolls_the_kernel_b
         wait_until("the daemon to be ready", || {
             assert_eq!(
                 (flow.ask().backend(), backend(WEB.v6).as_deref(), &backend(sticky.v4)),
-                (Some("b"), Some("b"), &pinned)
+                (Some("b"), Some("b"), &chosen)
             );
             daemon.is_ready()
         });
         assert_eq!(scene.resolve("web.shop"), WEB.into_iter().collect());
-        assert_eq!(scene.client.resolve("web.shop"), WEB.into_iter().collect(), "search lists need denials");
+        assert_eq!(scene.client.resolve("web.shop"), WEB.into_iter().collect(), "search lists need negative answers");
         assert_eq!(
             (scene.status()["data"]["state"].as_str(), backend(WEB.v4).as_deref()),
             (Some("restored"), Some("b"))

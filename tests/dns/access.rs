@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use portolan_lab::dns::{RecordType, ResponseCode};
 use portolan_lab::{Addresses, Family, Host, Lab, POD_CIDRS, Protocol, json, sealed};
 
-use crate::scene::{DNS, OUTSIDE, Scene, assert_serves, lookup};
+use crate::scene::{DNS, EXTERNAL, Scene, assert_serves, lookup};
 
 /// A machine with public addresses, and a route to the cluster through the node.
 fn stranger(lab: &Lab, scene: &Scene) -> Host {
@@ -35,10 +35,10 @@ fn no_listener_is_an_open_resolver() {
         }
         let on_node = scene.node.addresses().into_iter().map(|address| (address, 5353));
         for server in on_node.chain(DNS.into_iter().map(|address| (address, 53))) {
-            let query = portolan_lab::dns::query(OUTSIDE, RecordType::A);
+            let query = portolan_lab::dns::query(EXTERNAL, RecordType::A);
             let reply = stranger.dns_exchange(Protocol::Udp, server, &query).unwrap();
             assert_eq!((reply.response_code, reply.recursion_available), (ResponseCode::Refused, false), "{server:?}");
-            assert_eq!(lookup(&stranger, Protocol::Tcp, server, OUTSIDE), None);
+            assert_eq!(lookup(&stranger, Protocol::Tcp, server, EXTERNAL), None);
         }
         assert_eq!(lab.upstream().asked(), []);
         daemon.wait_for_log("dns.allow");
@@ -47,7 +47,7 @@ fn no_listener_is_an_open_resolver() {
         daemon.restart();
         assert_serves(&stranger, [scene.node.address(Family::V4)], 5353);
         assert_serves(&scene.node, DNS, 53);
-        assert_eq!(scene.ask(OUTSIDE, RecordType::A).response_code, ResponseCode::Refused);
+        assert_eq!(scene.ask(EXTERNAL, RecordType::A).response_code, ResponseCode::Refused);
     });
 }
 
@@ -61,7 +61,7 @@ fn a_wildcard_listener_replies_from_the_address_that_was_asked() {
         assert_serves(&scene.pod, addresses(), 5353);
         assert_serves(&scene.pod, addresses().filter(IpAddr::is_ipv4), 5354);
         for address in addresses() {
-            assert!(lookup(&scene.pod, Protocol::Udp, (address, 5353), OUTSIDE).is_some_and(|found| found.len() == 1));
+            assert!(lookup(&scene.pod, Protocol::Udp, (address, 5353), EXTERNAL).is_some_and(|found| found.len() == 1));
         }
     });
 }

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use portolan_lab::dns::{self, RecordType, ResponseCode};
 use portolan_lab::{Addresses, Cluster, Endpoint, Family, Portolan, Protocol, json, sealed, wait_until};
 
-use crate::scene::{BINARY, DNS, OUTSIDE, OUTSIDE_IP, Scene, WEB, WEB_IPS, lookup, service};
+use crate::scene::{BINARY, DNS, EXTERNAL, EXTERNAL_IP, Scene, WEB, WEB_IPS, lookup, service};
 
 #[test]
 fn the_first_query_after_a_change_is_right() {
@@ -56,8 +56,8 @@ fn no_cluster_name_is_denied_while_slices_cannot_be_listed() {
         std::fs::write(path, kubeconfig.to_string()).unwrap();
 
         let mut daemon = Portolan::launch(BINARY, &scene.node, &scene.cluster, json!({}));
-        let outside = || lookup(&scene.pod, Protocol::Udp, (DNS.v4, 53), OUTSIDE);
-        wait_until("outside names to resolve", || outside() == Some([OUTSIDE_IP].into()));
+        let outside = || lookup(&scene.pod, Protocol::Udp, (DNS.v4, 53), EXTERNAL);
+        wait_until("external names to resolve", || outside() == Some([EXTERNAL_IP].into()));
         let name = "zoo.shop.svc.cluster.local";
         assert_eq!(scene.ask(name, RecordType::A).response_code, ResponseCode::ServFail);
         assert!(!daemon.is_ready());

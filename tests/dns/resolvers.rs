@@ -7,15 +7,15 @@ use std::process::Command;
 use portolan_lab::dns::{RecordType, ResponseCode};
 use portolan_lab::{Addresses, json, sealed, tool};
 
-use crate::scene::{DNS, OUTSIDE, OUTSIDE_IP, Scene, WEB, WEB_IPS, service};
+use crate::scene::{DNS, EXTERNAL, EXTERNAL_IP, Scene, WEB, WEB_IPS, service};
 
 #[test]
-fn glibc_musl_nslookup_and_dig_resolve_short_partial_and_outside_names() {
+fn glibc_musl_nslookup_and_dig_resolve_short_partial_and_external_names() {
     sealed(|lab| {
         let scene = Scene::new(lab);
         let api = Addresses::cluster_ip(21).v4;
         scene.cluster.apply(service("default", "api").cluster_ips([api]));
-        scene.cluster.apply(service("default", "db").external_name(OUTSIDE));
+        scene.cluster.apply(service("default", "db").external_name(EXTERNAL));
         let _daemon = scene.start(json!({}));
         let search = "default.svc.cluster.local svc.cluster.local cluster.local corp.test";
         scene.pod.set_resolv_conf(&format!("search {search}\nnameserver {}\noptions ndots:5\n", DNS.v4));
@@ -32,8 +32,8 @@ fn glibc_musl_nslookup_and_dig_resolve_short_partial_and_outside_names() {
             ("web.shop", WEB_IPS.into_iter().collect()),
             ("web.shop.svc", WEB_IPS.into_iter().collect()),
             (WEB, WEB_IPS.into_iter().collect()),
-            ("db", [OUTSIDE_IP].into()),
-            (OUTSIDE, [OUTSIDE_IP].into()),
+            ("db", [EXTERNAL_IP].into()),
+            (EXTERNAL, [EXTERNAL_IP].into()),
         ] {
             assert_eq!(scene.pod.resolve(name), expected, "glibc: {name}");
             assert_eq!(addresses(scene.pod.run(&musl, &[name])), expected, "musl: {name}");
@@ -61,7 +61,7 @@ fn both_families_agree_on_whether_a_name_exists_and_recursion_is_offered() {
             ("old.shop.svc.cluster.local", ResponseCode::NoError),
             ("idle.shop.svc.cluster.local", ResponseCode::NXDomain),
             ("git.corp.test", ResponseCode::NoError),
-            (OUTSIDE, ResponseCode::NoError),
+            (EXTERNAL, ResponseCode::NoError),
             ("missing.test", ResponseCode::NXDomain),
         ] {
             for reply in [RecordType::A, RecordType::AAAA].map(|kind| scene.ask(name, kind)) {

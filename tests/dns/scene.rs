@@ -11,8 +11,8 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_portolan");
 pub const DNS: Addresses = Addresses::CLUSTER_DNS;
 pub const WEB: &str = "web.shop.svc.cluster.local";
 pub const WEB_IPS: Addresses = Addresses::cluster_ip(20);
-pub const OUTSIDE: &str = "www.outside.test";
-pub const OUTSIDE_IP: IpAddr = Addresses::external(80).v4;
+pub const EXTERNAL: &str = "www.outside.test";
+pub const EXTERNAL_IP: IpAddr = Addresses::external(80).v4;
 
 pub struct Scene {
     pub node: Node,
@@ -29,7 +29,7 @@ impl Scene {
         let node = lab.add_node(Wiring::Routed);
         let cluster = cluster(lab);
         cluster.apply_all([Service::kube_dns(), service("shop", "web").cluster_ips(WEB_IPS)]);
-        lab.upstream().add_address(OUTSIDE, OUTSIDE_IP);
+        lab.upstream().add_address(EXTERNAL, EXTERNAL_IP);
         Self { pod: node.add_pod("client"), node, cluster }
     }
 

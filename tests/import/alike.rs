@@ -114,7 +114,7 @@ fn ask(client: &Host, server: SocketAddr, name: &str, kind: RecordType) -> (Resp
     (reply.metadata.response_code, answers)
 }
 
-/// Each upstream gives its own address for the outside names, so that an answer tells which one was asked.
+/// Each upstream gives its own address for the external names, so that an answer tells which one was asked.
 fn upstreams(lab: &Lab) -> (Process, String) {
     let host = lab.gateway();
     host.ip("address add 192.0.2.53/32 dev lan\naddress add 192.0.2.54/32 dev lan\naddress add 192.0.2.85/32 dev lan");

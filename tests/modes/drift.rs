@@ -7,8 +7,8 @@ use portolan_lab::{Addresses, json, sealed, wait_for};
 use crate::stage::{Stage, frontend, routing, service};
 
 /// Runs each command, and waits until the kernel lists the same as before and the Service answers.
-pub fn is_mended(stage: &Stage, list: impl Fn() -> String, damage: &[&str]) {
-    stage.serve_from(&service("mended", 42).external_ips(Addresses::external(42)), &[&stage.one]);
+pub fn is_repaired(stage: &Stage, list: impl Fn() -> String, damage: &[&str]) {
+    stage.serve_from(&service("repaired", 42).external_ips(Addresses::external(42)), &[&stage.one]);
     let answers = || {
         stage.wait_for_backend(frontend(42), "one");
         Addresses::external(42).into_iter().for_each(|ip| stage.wait_for_backend((ip, 80).into(), "one"));
@@ -37,6 +37,6 @@ fn userspace_mode_puts_its_routes_and_rules_back() {
             "ip rule del priority 80",
             "ip -6 rule del priority 80",
         ];
-        is_mended(&stage, || routing(&stage.node), &damage);
+        is_repaired(&stage, || routing(&stage.node), &damage);
     });
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use portolan_lab::{Addresses, Endpoint, Host, Lab, Outcome, Portolan, Protocol, in_vm, json, wait_for, wait_until};
 
-use crate::drift::is_mended;
+use crate::drift::is_repaired;
 use crate::listeners::{node_ports_follow_the_hosts_addresses, readiness, start_under};
 use crate::sessions::a_flow_follows_each_change;
 use crate::stage::{PORTOLAN, Stage, TARGET_PORT, config, frontend, routing, service, wait_for_outcome};
@@ -117,9 +117,9 @@ fn affinity_is_persistence(stage: &Stage) {
     stage.serve_from(&sticky, &[&stage.one, &stage.two]);
     wait_for_server(stage, "-t 10.96.0.22:80 -s lc -p 300 -b flag-3");
     wait_for("an answer", || stage.probe(Protocol::Tcp, frontend(22)).send().answer());
-    let pinned = stage.answerers(frontend(22), 8);
-    assert_eq!(pinned.len(), 1);
-    let other = if pinned.contains("one") { &stage.two } else { &stage.one };
+    let chosen = stage.answerers(frontend(22), 8);
+    assert_eq!(chosen.len(), 1);
+    let other = if chosen.contains("one") { &stage.two } else { &stage.one };
     stage.serve_from(&sticky, &[other]);
     stage.wait_for_backend(frontend(22), other.name());
 }
@@ -168,7 +168,7 @@ fn the_host_is_refused_by_an_empty_external_address(stage: &Stage) {
 fn what_is_deleted_comes_back(stage: &Stage) {
     let real = format!("ipvsadm -d -t 10.96.0.42:80 -r {}:{TARGET_PORT}", stage.one.addresses().v4);
     let damage = [&real, "ipvsadm -C", "ip route del local 10.96.0.42 dev lo table local"];
-    is_mended(stage, || stage.node.run("ipvsadm", &["-Sn"]) + &routing(&stage.node), &damage);
+    is_repaired(stage, || stage.node.run("ipvsadm", &["-Sn"]) + &routing(&stage.node), &damage);
 }
 
 fn reused_ports_never_reach_the_old_pod(stage: &Stage) {

@@ -12,7 +12,7 @@ use crate::scene::{Client, Scene, Server};
 use crate::subject::{Proxy, Settings};
 
 pub fn a_client_stays_with_one_backend(scene: &Scene, proxy: &mut Proxy) {
-    // IPVS mode pins these two in different ways.
+    // IPVS mode keeps affinity for these two in different ways.
     for case in [Case::new(scene, "sticky"), Case::new(scene, "sticky-exposed").exposed()] {
         stays(scene, proxy, case.service(|service| service.affinity(600)).backends(&Server::PODS));
     }
@@ -21,16 +21,16 @@ pub fn a_client_stays_with_one_backend(scene: &Scene, proxy: &mut Proxy) {
 fn stays(scene: &Scene, proxy: &mut Proxy, sticky: Case) {
     sticky.apply();
     catch_up(scene);
-    let first = pins(scene, &sticky);
+    let first = chosen(scene, &sticky);
 
     catch_up(scene);
-    assert_eq!(pins(scene, &sticky), first, "another Service's change moved a pin");
+    assert_eq!(chosen(scene, &sticky), first, "another Service's change moved a client");
 
     proxy.stop();
     *proxy = start(scene, &Settings::default());
-    let restarted = pins(scene, &sticky);
-    if scene.subject.can(Ability::KeepPinsOverRestart) {
-        assert_eq!(restarted, first, "a restart moved a pin");
+    let restarted = chosen(scene, &sticky);
+    if scene.subject.can(Ability::KeepAffinityOverRestart) {
+        assert_eq!(restarted, first, "a restart moved a client");
     }
 
     let gone = restarted[0];
@@ -38,7 +38,7 @@ fn stays(scene: &Scene, proxy: &mut Proxy, sticky: Case) {
     let sticky = sticky.backends(&rest);
     sticky.apply();
     catch_up(scene);
-    for (before, after) in restarted.into_iter().zip(pins(scene, &sticky)) {
+    for (before, after) in restarted.into_iter().zip(chosen(scene, &sticky)) {
         assert!(if before == gone { after != gone } else { after == before }, "{gone:?} left: {before:?} to {after:?}");
     }
 
@@ -49,12 +49,12 @@ fn stays(scene: &Scene, proxy: &mut Proxy, sticky: Case) {
     let sticky = free.service(|service| service.affinity(600));
     sticky.apply();
     catch_up(scene);
-    pins(scene, &sticky);
+    chosen(scene, &sticky);
 }
 
-pub fn a_pin_expires(scene: &Scene) {
+pub fn an_affinity_entry_expires(scene: &Scene) {
     let mut cases = vec![Case::new(scene, "brief-exposed").exposed()];
-    if scene.subject.can(Ability::ExpireClusterIpOnlyPinsOnTime) {
+    if scene.subject.can(Ability::ExpireClusterIpOnlyAffinityOnTime) {
         cases.push(Case::new(scene, "brief"));
     }
     let mut paths = Vec::new();
@@ -64,13 +64,13 @@ pub fn a_pin_expires(scene: &Scene) {
         paths.extend(paths_to(&case, Frontend::ClusterIp, &[Client::Pod]));
     }
     catch_up(scene);
-    wait_for("each pin to expire and move", || {
+    wait_for("each affinity entry to expire and move", || {
         sample(scene, &mut paths, None);
         assert!(paths.iter().flat_map(|path| &path.seen).all(|sight| matches!(sight, Sight::Reached { .. })));
         if paths.iter().all(|path| servers(&path.seen).len() > 1) {
             return Ok(());
         }
-        // Every probe renews its pin, so only silence lets it expire.
+        // Every probe renews its affinity entry, so only silence lets it expire.
         std::thread::sleep(Duration::from_millis(1200));
         Err(paths.clone())
     });
@@ -78,18 +78,18 @@ pub fn a_pin_expires(scene: &Scene) {
 
 /// The backend of each client, family and protocol. It fails unless that is one and the same on every try.
 #[track_caller]
-fn pins(scene: &Scene, case: &Case) -> Vec<Server> {
+fn chosen(scene: &Scene, case: &Case) -> Vec<Server> {
     let mut by_frontend = Vec::new();
     for &frontend in frontends(case) {
         let mut paths = paths_to(case, frontend, &[Client::Pod, Client::Outsider]);
         (0..3).for_each(|_| sample(scene, &mut paths, None));
-        let pin = |path: &Path| match servers(&path.seen)[..] {
+        let only = |path: &Path| match servers(&path.seen)[..] {
             [server] if path.seen.len() == 1 => server,
             _ => panic!("{frontend:?} did not keep to one backend: {path:?}"),
         };
-        by_frontend.push(paths.iter().map(pin).collect::<Vec<_>>());
+        by_frontend.push(paths.iter().map(only).collect::<Vec<_>>());
     }
-    assert!(by_frontend.iter().all(|pins| *pins == by_frontend[0]), "frontends disagree: {by_frontend:?}");
+    assert!(by_frontend.iter().all(|chosen| *chosen == by_frontend[0]), "frontends disagree: {by_frontend:?}");
     by_frontend.swap_remove(0)
 }
 

@@ -75,8 +75,8 @@ fn userspace(case: &Case, row: &Row, path: &Path) -> Option<Sights> {
 #[derive(Clone, Copy, Debug)]
 pub enum Ability {
     EndUdpFlowsWithTheLastEndpoint,
-    ExpireClusterIpOnlyPinsOnTime,
-    KeepPinsOverRestart,
+    ExpireClusterIpOnlyAffinityOnTime,
+    KeepAffinityOverRestart,
 }
 
 impl Subject {
@@ -84,10 +84,10 @@ impl Subject {
         match (self, ability) {
             // It cleans conntrack only for Services that still have an endpoint, so the flow stays with the old pod.
             (Subject::KubeProxy, Ability::EndUdpFlowsWithTheLastEndpoint) => false,
-            // Its pins are in the daemon's memory.
-            (Subject::Userspace, Ability::KeepPinsOverRestart) => false,
-            // IPVS keeps a pin for as long as it remembers any of its connections, which takes minutes.
-            (Subject::Ipvs, Ability::ExpireClusterIpOnlyPinsOnTime) => false,
+            // Its affinity entries are in the daemon's memory.
+            (Subject::Userspace, Ability::KeepAffinityOverRestart) => false,
+            // IPVS keeps an affinity entry for as long as it remembers any of its connections, which takes minutes.
+            (Subject::Ipvs, Ability::ExpireClusterIpOnlyAffinityOnTime) => false,
             _ => true,
         }
     }

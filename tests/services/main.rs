@@ -85,6 +85,6 @@ fn stories(lab: &Lab, subject: Subject) {
     changes::a_udp_flow_follows_its_endpoints(&scene);
     changes::hints_follow_the_nodes_zone(&scene);
     changes::a_rollout_under_load_loses_nothing(&scene);
-    affinity::a_pin_expires(&scene);
+    affinity::an_affinity_entry_expires(&scene);
     affinity::a_client_stays_with_one_backend(&scene, &mut proxy);
 }

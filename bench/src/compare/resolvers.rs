@@ -21,7 +21,7 @@ use crate::api::Write;
 use crate::churn;
 use crate::dns::{Load, Names, Pace, Question, Run, ServiceName, Workload};
 
-const OUTSIDE_NAMES: u32 = 1000;
+const EXTERNAL_NAMES: u32 = 1000;
 const CALIBRATION_NAMES: usize = 1000;
 const IN_FLIGHT: u32 = 128;
 const SOCKETS: u16 = 8;
@@ -62,7 +62,7 @@ pub fn compare(session: &Session) -> anyhow::Result<()> {
 
     let mix = &bench.mix[..];
     let echoed: Vec<_> = mix.iter().map(Question::echoed).collect();
-    let outside = outside_questions(session)?;
+    let outside = external_questions(session)?;
     for _ in 0..session.arguments.rounds {
         bench.saturate(Figure::ClusterDns, &[(&ours, mix), (&coredns, mix), (&knot, mix), (&echo, &echoed)])?;
         bench.saturate(Figure::OutsideDns, &[(&ours, &outside), (&coredns, &outside), (&unbound, &outside)])?;
@@ -110,8 +110,8 @@ pub fn measure_under_churn(session: &Session) -> anyhow::Result<()> {
         .try_for_each(|number| session.api.write(&Write::replace(Numbered(number).slice(Side::First))).map(drop))
 }
 
-fn outside_questions(session: &Session) -> anyhow::Result<Vec<Question>> {
-    let outside: Vec<_> = (0..OUTSIDE_NAMES).map(|number| format!("host-{number}.example.com.")).collect();
+fn external_questions(session: &Session) -> anyhow::Result<Vec<Question>> {
+    let outside: Vec<_> = (0..EXTERNAL_NAMES).map(|number| format!("host-{number}.example.com.")).collect();
     for name in &outside {
         let address = RData::A(Ipv4Addr::new(192, 0, 2, 1).into());
         session.lab.upstream().add_record(Record::from_rdata(Name::from_ascii(name)?, 3600, address));

@@ -39,7 +39,7 @@ impl Figure {
     fn wording(self) -> (&'static str, &'static str) {
         match self {
             Self::ClusterDns => ("Cluster DNS, ndots:5 mix", "queries per CPU-second"),
-            Self::OutsideDns => ("Cached outside names", "queries per CPU-second"),
+            Self::OutsideDns => ("Cached external names", "queries per CPU-second"),
             Self::IdleP99 => ("DNS p99, idle", "ms"),
             Self::ChurnP99 => ("DNS p99 while 200 slices change a second", "ms"),
             Self::ColdStart => ("Cold start to first right packet and answer", "s"),

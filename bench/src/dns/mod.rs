@@ -39,7 +39,7 @@ pub struct Arguments {
     /// A file of queries in dnsperf's format, in place of a workload
     #[arg(long, value_name = "FILE", conflicts_with_all = ["workload", "outside", "kubeconfig"])]
     queries: Option<PathBuf>,
-    /// Names outside the cluster that have an IPv4 address
+    /// External names that have an IPv4 address
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     outside: Vec<String>,
     /// The cluster to take names from [default: $KUBECONFIG, ~/.kube/config, or the pod's own]

@@ -18,7 +18,7 @@ pub enum Expect {
     /// Exactly these addresses, in any order. With none, the name exists and has no record of the type.
     Addresses(Vec<IpAddr>),
     /// NXDOMAIN.
-    Denial,
+    NxDomain,
     /// One SRV record, with this port and this target in wire form.
     Service { port: u16, target: Vec<u8> },
     /// At least one record of the type.
@@ -118,7 +118,7 @@ impl Question {
             Expect::Addresses(all) => {
                 code == NOERROR && found == all.len() && squares == found * (found + 1) * (2 * found + 1) / 6
             }
-            Expect::Denial => code == NXDOMAIN && found == 0,
+            Expect::NxDomain => code == NXDOMAIN && found == 0,
             Expect::Service { .. } => code == NOERROR && found == 1,
             Expect::Records => code == NOERROR && found > 0,
             Expect::Existence => code == NOERROR,
@@ -147,7 +147,7 @@ impl fmt::Display for Expect {
             Self::Addresses(all) if all.is_empty() => f.write_str("NOERROR with no record"),
             Self::Addresses(all) if all.len() > 8 => write!(f, "{} addresses", all.len()),
             Self::Addresses(all) => write!(f, "{all:?}"),
-            Self::Denial => f.write_str("NXDOMAIN"),
+            Self::NxDomain => f.write_str("NXDOMAIN"),
             Self::Service { port, .. } => write!(f, "the Service's name and port {port}"),
             Self::Records => f.write_str("a record"),
             Self::Existence => f.write_str("NOERROR"),

@@ -58,7 +58,7 @@ impl Names<'_> {
             Workload::Denials => {
                 for service in each {
                     let name = format!("{}.svc.{}", self.full_name(service), self.domain);
-                    questions.push(Question::new(&name, A, Expect::Denial)?);
+                    questions.push(Question::new(&name, A, Expect::NxDomain)?);
                 }
             }
             Workload::Srv => {
@@ -103,7 +103,7 @@ impl Names<'_> {
             0..4 => (name.clone(), 0, vec![self.hit(service, A)?, self.hit(service, AAAA)?]),
             4..7 => (format!("{name}.{namespace}"), 1, vec![self.hit(service, A)?, self.hit(service, AAAA)?]),
             7..9 => (self.full_name(service), 3, vec![self.hit(service, A)?, self.hit(service, AAAA)?]),
-            // With no outside name to ask for, only its way through the search list is left.
+            // With no external name to ask for, only its way through the search list is left.
             _ => match elsewhere {
                 Some(name) => (name.trim_end_matches('.').to_owned(), 3, outside(name)?.into()),
                 None => (format!("{name}.api.outside.example"), 3, Vec::new()),
@@ -112,7 +112,7 @@ impl Names<'_> {
         for suffix in &search[..denials] {
             for kind in [A, AAAA] {
                 // A resolver passes over a name that has grown too long.
-                questions.extend(Question::new(&format!("{written}.{suffix}"), kind, Expect::Denial).ok());
+                questions.extend(Question::new(&format!("{written}.{suffix}"), kind, Expect::NxDomain).ok());
             }
         }
         questions.extend(found);
@@ -147,7 +147,7 @@ fn parse_query(line: &str) -> anyhow::Result<Question> {
     };
     let expect = match answer {
         [] => Expect::Reply,
-        ["NXDOMAIN"] => Expect::Denial,
+        ["NXDOMAIN"] => Expect::NxDomain,
         ["NODATA"] => Expect::Addresses(Vec::new()),
         addresses => Expect::Addresses(addresses.iter().map(address).collect::<Result<_, _>>()?),
     };

@@ -1,7 +1,7 @@
-//! The one cache. Sources send [`Event`]s to the [`Index`], whose single writer builds a [`View`]. The [`Gate`]
-//! keeps new addresses out of it until they are programmed, and readers get it through a [`SharedView`].
+//! The one cache. Sources send [`Event`]s to the [`Index`], whose single writer builds a [`View`]. The
+//! [`PublishBarrier`] keeps new addresses out of it until they are programmed. Readers get it through a [`SharedView`].
 
-mod gate;
+mod barrier;
 mod index;
 mod runs;
 mod shared;
@@ -9,7 +9,9 @@ mod sliceless;
 mod table;
 mod view;
 
-pub use gate::{Gate, Ticket};
+pub use barrier::{Generation, PublishBarrier};
+/// Their released names.
+pub use barrier::{Generation as Ticket, PublishBarrier as Gate};
 pub use index::{Changes, Event, Index};
 pub use shared::SharedView;
 pub use sliceless::Request;

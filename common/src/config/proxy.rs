@@ -20,7 +20,7 @@ pub struct ProxyConfig {
     pub mode: Mode,
     /// Whether a named mode that the kernel lacks gives way at start: IPVS to nftables, and that to userspace.
     pub fallback: bool,
-    /// Consent to fall back to userspace in a cluster with NetworkPolicies. Backends then see the node as the
+    /// Allows a fall back to userspace mode in a cluster with NetworkPolicies. Backends then see the node as the
     /// client, which policies always admit.
     pub userspace_despite_network_policies: bool,
     /// The ranges of all pods. Traffic to a ClusterIP from anywhere else is masqueraded.

@@ -1,9 +1,9 @@
 //! Where the cache gets its objects: an API server, or a folder of manifests. Kubernetes types stop here.
 
 mod api;
+pub(crate) mod decode;
 mod manifests;
 mod protobuf;
-pub(crate) mod slim;
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ pub use manifests::{Manifest, ManifestError, ManifestFolder};
 use crate::cache::{Event, Request};
 use crate::model::NetworkPolicy;
 
-/// Carries events to the cache's writer. The events of one message take effect together.
+/// Carries events to the reconciler. The events of one message take effect together.
 pub type Feed = mpsc::Sender<Vec<Event>>;
 
 #[derive(Clone, Debug, Default)]
@@ -34,7 +34,7 @@ pub enum Source {
 }
 
 impl Source {
-    /// Feeds the cache until its writer goes away. Every other failure is logged and tried again.
+    /// Feeds the cache until the reconciler goes away. Every other failure is logged and tried again.
     pub async fn run(&self, feed: Feed, requests: mpsc::UnboundedReceiver<Request>) {
         match self {
             Self::Api(api) => api.run(feed, requests).await,

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cache::View;
 use crate::model::{Body, Kind, Locality, Object};
-use crate::source::slim::{Encoded, slim};
+use crate::source::decode::{Encoded, decode};
 
 const VERSION: u32 = 1;
 const CHECKSUM: &str = "crc32 ";
@@ -86,7 +86,7 @@ pub fn check(path: &Path, owner: &Owner, now: u64, max_age: Duration) -> Result<
 pub fn load(path: &Path, owner: &Owner, now: u64, max_age: Duration) -> Result<(Header, View), StateError> {
     let mut objects = Vec::new();
     let header = read(path, owner, now, max_age, |kind, json| {
-        objects.push(slim(kind, Encoded::Json(json), &owner.node).object)
+        objects.push(decode(kind, Encoded::Json(json), &owner.node).object)
     })?;
     if header.owner.boot != owner.boot {
         objects.iter_mut().for_each(forget_local_endpoints);

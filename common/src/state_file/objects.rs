@@ -1,4 +1,4 @@
-//! Writes the model back as Kubernetes objects, with only the fields that slimming reads.
+//! Writes the model back as Kubernetes objects, with only the fields that decoding reads.
 
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};

@@ -1,8 +1,8 @@
 //! The function that answers a packet. It does no I/O and never waits: it says what it would have to wait for.
 
 mod cluster;
+mod external;
 mod hosts;
-mod outside;
 mod rules;
 mod settings;
 
@@ -186,7 +186,7 @@ impl<'a> Search<'a> {
             exists = reverse.has_children(view);
         }
 
-        let rcode = self.outside(owner, name, stub)?;
+        let rcode = self.external(owner, name, stub)?;
         Ok(Found::Done(if exists && rcode == Rcode::NXDOMAIN { Rcode::NOERROR } else { rcode }))
     }
 

@@ -1,4 +1,4 @@
-//! The cache of outside names, bounded in bytes. Names that are asked only once cannot push out popular ones.
+//! The cache of external names, bounded in bytes. Names that are asked only once cannot push out popular ones.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;

@@ -9,8 +9,8 @@ use portolan_common::config::DnsCacheConfig;
 use crate::ttl::seconds;
 use crate::wire::{CLASS_IN, HEADER_LEN, Name, Rcode, Reply, Section, Shuffler, Type, flag, u16_at};
 
-/// For a denial with no SOA to say how long it holds.
-const BARE_DENIAL_TTL: u32 = 5;
+/// For a negative answer with no SOA to say how long it holds.
+const BARE_NEGATIVE_TTL: u32 = 5;
 /// Enough to absorb the retries of clients, and too short to prolong an outage.
 const FAILURE_TTL: u32 = 1;
 /// How long after a failed refresh a stale entry is served without waiting for another.
@@ -52,7 +52,7 @@ impl Entry {
         let (question, end) = Name::read(message, HEADER_LEN)?;
         let asked = Type(u16_at(message, end)?);
         let (mut at, mut records, mut bytes) = (end + 4, Vec::new(), Vec::new());
-        let (mut ttl, mut denial_ttl, mut answered) = (u32::MAX, None, false);
+        let (mut ttl, mut negative_ttl, mut answered) = (u32::MAX, None, false);
         for (section, count_at) in [(Section::Answer, 6), (Section::Authority, 8), (Section::Additional, 10)] {
             for _ in 0..u16_at(message, count_at)? {
                 let (owner, end) = Name::read(message, at)?;
@@ -76,14 +76,14 @@ impl Entry {
                 ttl = ttl.min(if record_ttl >> 31 == 0 { record_ttl } else { 0 });
                 answered |= section == Section::Answer && (kind == asked || asked == Type::ANY);
                 if (section, kind) == (Section::Authority, Type::SOA) {
-                    denial_ttl = Some(u32::from_be_bytes(*bytes.last_chunk()?));
+                    negative_ttl = Some(u32::from_be_bytes(*bytes.last_chunk()?));
                 }
             }
         }
         let limit = if answered && rcode == Rcode::NOERROR {
             seconds(limits.max_ttl)
         } else {
-            denial_ttl.unwrap_or(BARE_DENIAL_TTL).min(seconds(limits.max_denial_ttl))
+            negative_ttl.unwrap_or(BARE_NEGATIVE_TTL).min(seconds(limits.max_denial_ttl))
         };
         let authentic = flags & flag::AUTHENTIC_DATA != 0;
         Some(Self {
@@ -132,7 +132,7 @@ impl Entry {
         for run in answers.chunk_by(|a, b| a.kind == b.kind && a.kind.is_address()) {
             shuffler.distinct(0..run.len() as u128).for_each(|index| write(reply, &run[index as usize]));
         }
-        // Denials and DNSSEC proofs are in the authority section. Otherwise it only names servers.
+        // Negative answers and DNSSEC proofs are in the authority section. Otherwise it only names servers.
         let authorities = rest.partition_point(|record| record.section == Section::Authority);
         let (needed, extra) = rest.split_at(if answers.is_empty() || dnssec_ok { authorities } else { 0 });
         needed.iter().for_each(|record| write(reply, record));

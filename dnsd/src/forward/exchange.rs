@@ -1,6 +1,6 @@
 //! One question to one upstream, in hickory's messages: over UDP, or over hickory's shared TCP or TLS connection.
 //!
-//! hickory's resolver and its pool are not used. They turn denials into errors, which loses the upstream's reply.
+//! hickory's resolver and its pool are not used. They turn negative answers into errors, which loses the reply.
 
 use std::net::SocketAddr;
 use std::path::Path;

@@ -1,7 +1,7 @@
 //! DNS over TCP, with hickory's framing, idle timeout, requests and responses.
 //!
 //! The loop around them is ours. hickory's has no limit on connections, and answers a connection's queries one at a
-//! time, so that a slow outside name would hold up the cluster names behind it.
+//! time, so that a slow external name would hold up the cluster names behind it.
 
 use std::io;
 use std::pin::Pin;

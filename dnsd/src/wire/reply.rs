@@ -102,10 +102,11 @@ impl<'a> Reply<'a> {
         }
     }
 
-    /// [`Self::record`] for the SOA in a denial, which is most replies. Its two names are given by their labels before
-    /// the zone. It does nothing and gives `false` unless the question ends in the zone, and the record fits.
+    /// [`Self::record`] for the SOA in a negative answer, which is most replies. Its two names are given by their
+    /// labels before the zone. It does nothing and gives `false` unless the question ends in the zone, and the
+    /// record fits.
     #[inline]
-    pub fn denial_in(&mut self, zone: &[u8], ttl: u32, [server, mailbox]: [&[u8]; 2], numbers: &[u8]) -> bool {
+    pub fn negative_soa_in(&mut self, zone: &[u8], ttl: u32, [server, mailbox]: [&[u8]; 2], numbers: &[u8]) -> bool {
         let length = server.len() + mailbox.len() + 4 + numbers.len();
         let fits = self.counts == [0; 3] && !self.is_truncated() && self.at + 12 + length <= self.limit;
         let Some([p0, p1]) = self.find(zone).filter(|_| fits).map(|at| (at | 0xc000).to_be_bytes()) else {

@@ -9,7 +9,7 @@ use portolan_dnsd::Offline;
 
 use crate::oracle::Oracle;
 
-/// A denial with the zone's SOA.
+/// A negative answer with the zone's SOA.
 const NODATA: &str = "NODATA SOA";
 const NXDOMAIN: &str = "NXDOMAIN SOA";
 /// There is no upstream here, so this is what becomes of a name that is forwarded.
@@ -196,7 +196,7 @@ fn any_cluster_domain_will_do_even_inside_a_stub_zone() {
 }
 
 #[test]
-fn without_forwarding_outside_names_do_not_exist() {
+fn without_forwarding_external_names_do_not_exist() {
     check(configured("dns: {forward: false, stubZones: {a.test: [192.0.2.53]}}"), &[("x.a.test A", "NXDOMAIN")]);
 }
 

@@ -8,7 +8,7 @@ use hickory_proto::op::Edns;
 use hickory_proto::rr::rdata::opt::EdnsOption;
 use serde_json::json;
 
-use crate::cache::denial;
+use crate::cache::negative_answer;
 use crate::fixture::{Fixture, WEB, query, receive};
 use crate::upstream::{Upstream, answer};
 
@@ -46,10 +46,11 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 #[test]
-fn usual_answers_denials_and_cache_hits_allocate_nothing() {
+fn usual_and_negative_answers_and_cache_hits_allocate_nothing() {
     let is_found = |query: &hickory_proto::op::Message| query.queries[0].name.num_labels() == 2;
-    let upstream =
-        Upstream::start(move |query| vec![if is_found(query) { answer(query, 1..4, 60) } else { denial(query) }]);
+    let upstream = Upstream::start(move |query| {
+        vec![if is_found(query) { answer(query, 1..4, 60) } else { negative_answer(query) }]
+    });
     // SAFETY: this takes a number, and touches no memory.
     unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, MARK as libc::c_ulong) };
     let dns = Fixture::start(json!({"upstreams": [upstream.address]}));

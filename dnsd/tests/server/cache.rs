@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::fixture::{Fixture, config, hosts, query, receive, wait_until};
 use crate::upstream::{Upstream, answer, failure};
 
-pub fn denial(query: &Message) -> Message {
+pub fn negative_answer(query: &Message) -> Message {
     let mut reply = failure(query, ResponseCode::NXDomain);
     let soa = SOA::new(Name::root(), Name::root(), 1, 1, 1, 1, 20);
     reply.add_authority(Record::from_rdata(Name::root(), 900, RData::SOA(soa)));
@@ -26,8 +26,8 @@ fn answers_are_cached_in_any_case_with_their_ttl_cut() {
 }
 
 #[test]
-fn denials_are_cached_for_as_long_as_their_soa_says() {
-    let upstream = Upstream::start(|query| vec![denial(query)]);
+fn negative_answers_are_cached_for_as_long_as_their_soa_says() {
+    let upstream = Upstream::start(|query| vec![negative_answer(query)]);
     let dns = Fixture::start(json!({"upstreams": [upstream.address]}));
     assert_eq!(dns.ask("a.test").authorities[0].ttl, 20);
     assert_eq!((dns.ask("a.test").response_code, dns.replies_from(Source::Cache)), (ResponseCode::NXDomain, 1));

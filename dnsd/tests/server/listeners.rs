@@ -43,7 +43,7 @@ fn a_slow_name_holds_up_no_other_on_its_connection() {
 }
 
 #[test]
-fn a_long_pipeline_of_outside_names_is_answered_in_full() {
+fn a_long_pipeline_of_external_names_is_answered_in_full() {
     let dns = Fixture::start(json!({"upstreams": [Upstream::answering(1, 60).address]}));
     let stream = dns.tcp();
     (0..300).for_each(|number| write(&stream, &query(&format!("n{number}.test"))));

@@ -80,7 +80,7 @@ impl Plugin<'_> {
                     *limit = u64::from(*number);
                 }
                 if numbers.get(2).is_some_and(|shortest| *shortest > 0) {
-                    draft.changed(setting, "the TTL of an outside name is never raised");
+                    draft.changed(setting, "the TTL of an external name is never raised");
                 }
             }
             ["prefetch", ..] => {
@@ -138,7 +138,7 @@ impl Dns<'_> {
             return self.draft.unneeded(&plugin.line.setting, "only answers from outside the cluster are cached");
         }
         if !server.zones.iter().all(|zone| plugin.zones.contains(zone)) {
-            self.draft.changed(&plugin.line.setting, "the cache is for all outside names");
+            self.draft.changed(&plugin.line.setting, "the cache is for all external names");
         }
         let mut settings = plugin.settings();
         let cluster = self.cluster_domain();
@@ -152,7 +152,7 @@ impl Dns<'_> {
             } else if zones.iter().all(|zone| Zone::named(zone).is_ok_and(|zone| cluster.holds(&zone))) {
                 self.draft.unneeded(&option.setting, "cluster answers are never cached");
             } else {
-                self.draft.lost(&option.setting, "the cache is for all outside names");
+                self.draft.lost(&option.setting, "the cache is for all external names");
             }
         }
         self.settle(&plugin.line.setting, "cache", settings, |config| &mut config.dns.cache);

@@ -224,7 +224,7 @@ impl Dns<'_> {
         }
     }
 
-    /// CoreDNS fails outside names unless a line forwards them.
+    /// CoreDNS fails external names unless a line forwards them.
     pub(super) fn without_default_route(&mut self, servers: &[Server]) {
         let setting = &servers[0].line.setting;
         if self.routes.contains_key(&Zone::root()) {
@@ -238,7 +238,7 @@ impl Dns<'_> {
         } else {
             self.draft.config.dns.forward = false;
             self.draft
-                .changed(setting, "nothing is forwarded, and outside names get NXDOMAIN where CoreDNS fails them");
+                .changed(setting, "nothing is forwarded, and external names get NXDOMAIN where CoreDNS fails them");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The `template` plugin, where it gives fixed addresses or a denial.
+//! The `template` plugin, where it gives fixed addresses or a negative answer.
 
 use std::net::IpAddr;
 

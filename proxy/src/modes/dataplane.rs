@@ -8,14 +8,14 @@ use crate::plan::{Address, Change, Host, Plans};
 
 /// A mode. One thread calls it, and never one that serves packets. Dropping it leaves the kernel as it is.
 ///
-/// A fault of one Service is logged with its name and is no error here. After an error the caller waits, and adopts.
+/// A fault of one Service is logged with its name and is no error here. An error is followed by a full sync.
 pub trait Dataplane: Send {
     /// Makes the node hold exactly `plans`, reading what it holds now and leaving alone whatever is right already.
     /// It comes first, after any error, and whenever `host` changes.
-    fn adopt(&mut self, host: &Host, plans: &Plans) -> Result<(), Error>;
+    fn full_sync(&mut self, host: &Host, plans: &Plans) -> Result<(), Error>;
 
     /// Carries out the changes, at a cost that depends on them alone. Once it returns, new connections follow them.
-    fn apply(&mut self, changes: &[Change]) -> Result<(), Error>;
+    fn partial_sync(&mut self, changes: &[Change]) -> Result<(), Error>;
 
     /// What has happened since the last call. It is asked ten times a second, so it must cost next to nothing.
     fn drift(&mut self) -> Drift;
@@ -23,7 +23,7 @@ pub trait Dataplane: Send {
     /// The sorted backends that the node really holds for a frontend, or `None` if it lacks the frontend.
     fn read_back(&mut self, frontend: Address) -> Result<Option<Vec<SocketAddr>>, Error>;
 
-    /// The frontends that `adopt` found in the kernel and removed, whose flows are now stale.
+    /// The frontends that `full_sync` found in the kernel and removed, whose flows are now stale.
     fn take_withdrawn(&mut self) -> Vec<Address> {
         Vec::new()
     }

@@ -4,7 +4,7 @@
 mod dataplane;
 pub mod ipvs;
 pub mod nftables;
-mod upkeep;
+mod periodic;
 pub mod userspace;
 
 use portolan_common::config::{Mode, ProxyConfig};

@@ -4,7 +4,7 @@
 mod host;
 pub(crate) mod planner;
 #[cfg(test)]
-pub(crate) mod sample;
+pub(crate) mod testdata;
 mod topology;
 
 use std::fmt;
@@ -42,7 +42,7 @@ pub struct Plan {
     pub draining: Box<[Backend]>,
     /// Who may use the load balancer frontends: sorted ranges that do not overlap. `None` admits everyone.
     pub source_ranges: Option<Box<[IpNet]>>,
-    /// The timeout of ClientIP affinity, in seconds. One pin serves all frontends.
+    /// The timeout of ClientIP affinity, in seconds. One affinity entry serves all frontends.
     pub affinity: Option<u32>,
     /// The IPVS scheduler that the Service asks for. Unchecked text.
     pub scheduler: Option<Box<str>>,

@@ -16,7 +16,7 @@ pub fn daemon(facts: &Facts) -> Found {
     let mut found = Vec::new();
     if !status.ready {
         let cause = format!("The daemon is not ready: {}.", status.waiting_for.join("; "));
-        found.push((Fault, cause, "Mend what it waits for. Its log has the details.".into()));
+        found.push((Fault, cause, "Provide what it waits for. Its log has the details.".into()));
     }
     if status.data.state == DataState::Restored || !status.data.faults.is_empty() {
         let cause = format!(
@@ -35,7 +35,7 @@ pub fn daemon(facts: &Facts) -> Found {
 
 pub fn api_servers(facts: &Facts) -> Found {
     let severity = if facts.api_servers.iter().any(|(_, fault)| fault.is_none()) { Warning } else { Fault };
-    let fix = "Mend the route or load balancer to it. List each API server's own address in apiServers, so that none is needed alone.";
+    let fix = "Repair the route or load balancer to it. List each API server's own address in apiServers, so that none is needed alone.";
     let unreachable = facts.api_servers.iter().filter_map(|(url, fault)| Some((url, fault.as_ref()?)));
     unreachable
         .map(|(url, fault)| (severity, format!("The API server at {url} cannot be used: {fault}"), fix.into()))
@@ -79,7 +79,7 @@ pub fn network_policies(facts: &Facts) -> Checked {
     Ok(vec![(severity, cause, fix)])
 }
 
-/// The daemon tests an upstream only after a miss, so this asks it one outside question and then looks `again`.
+/// The daemon tests an upstream only after a miss, so this asks it one external question and then looks `again`.
 pub fn upstreams(facts: &Facts, again: impl FnOnce() -> Option<Facts>) -> Checked {
     let listener = facts.status.as_ref().and_then(|status| status.dns_addresses.first());
     let listener = listener.ok_or_else(|| anyhow!("Portolan's DNS is not running"))?;
@@ -92,7 +92,7 @@ pub fn upstreams(facts: &Facts, again: impl FnOnce() -> Option<Facts>) -> Checke
             let fix = "Set dns.upstreams, or point the node's resolv.conf, at a resolver that does not forward to cluster DNS.";
             found.push((Fault, format!("The upstream {address} sends our queries back to us, in a loop."), fix.into()));
         } else if upstream.down {
-            let fix = "Mend it, or take it out of dns.upstreams or the node's resolv.conf.";
+            let fix = "Repair it, or take it out of dns.upstreams or the node's resolv.conf.";
             found.push((Warning, format!("The upstream {address} does not answer."), fix.into()));
         }
     }

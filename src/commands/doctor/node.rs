@@ -6,7 +6,7 @@ use std::{fs, io};
 use anyhow::Context;
 use ipnet::IpNet;
 use portolan_common::config::Mode;
-use portolan_proxy::survey::{self, Route};
+use portolan_proxy::inspect::{self, Route};
 
 use super::Checked;
 use super::Severity::{Fault, Warning};
@@ -17,7 +17,7 @@ const NEARLY_FULL_PERCENT: u64 = 90;
 const FIREWALL_UNREADABLE: &str = "the firewall cannot be read";
 
 pub fn overlapping_routes() -> Checked {
-    let routes = survey::routes()?;
+    let routes = inspect::routes()?;
     let overlap = |bridge: &Route| {
         let inside = |other: &&Route| {
             let smaller = other.destination != bridge.destination && bridge.destination.contains(&other.destination);
@@ -55,7 +55,7 @@ pub fn cni_configs(folder: &Path) -> Checked {
 pub fn sysctls(facts: Option<&Facts>) -> Checked {
     let pod_ranges = facts.map_or(&[][..], |facts| &facts.pod_ranges);
     let holds_pods = |range: IpNet| pod_ranges.iter().any(|pods| pods.contains(&range) || range.contains(pods));
-    let routes = survey::routes()?;
+    let routes = inspect::routes()?;
     let mut found = Vec::new();
     for (v4, forwarding, bridging) in [
         (true, "net.ipv4.ip_forward", "net.bridge.bridge-nf-call-iptables"),
@@ -97,7 +97,7 @@ pub fn forward_policy(pod_connects: bool) -> Checked {
         let fix = "Accept forwarded traffic to and from the pod ranges there. With --netns, a probe shows whether pods get through.";
         (if pod_connects { Warning } else { Fault }, cause, fix.into())
     };
-    Ok(survey::firewall().context(FIREWALL_UNREADABLE)?.forward_drop_policies.into_iter().map(finding).collect())
+    Ok(inspect::firewall().context(FIREWALL_UNREADABLE)?.forward_drop_policies.into_iter().map(finding).collect())
 }
 
 pub fn conntrack() -> Checked {
@@ -114,7 +114,7 @@ fn conntrack_filling(count: u64, max: u64) -> Option<(super::Severity, String, S
 
 pub fn kube_proxy(facts: Option<&Facts>) -> Checked {
     anyhow::ensure!(facts.and_then(Facts::mode) != Some(Mode::Off), "the proxy is off, so kube-proxy is meant to run");
-    let places = survey::firewall().context(FIREWALL_UNREADABLE)?.kube_proxy_rules;
+    let places = inspect::firewall().context(FIREWALL_UNREADABLE)?.kube_proxy_rules;
     let cause = format!(
         "kube-proxy has rules in {}. Once it has stopped, they go stale and can still take traffic.",
         listed(&places)

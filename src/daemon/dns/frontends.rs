@@ -1,5 +1,5 @@
-//! Makes DNS listen at its [`Place`]: first the sockets, then the routes, then the rules. It leaves an address in the
-//! opposite order.
+//! Makes DNS listen at its [`DnsBinding`]: first the sockets, then the routes, then the rules. It leaves an address
+//! in the opposite order.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -13,10 +13,10 @@ use portolan_common::model::Family;
 use portolan_dnsd::{Audience, Server, Serving, Sockets};
 use portolan_proxy::{Diversion, DnsAddresses, Leftovers};
 
-use super::keeper::{Bind, Bound};
+use super::controller::{Bind, Bound};
 use super::linger::Linger;
 use crate::daemon::listeners::{Entry, Listeners, Wildcard};
-use crate::daemon::state::Place;
+use crate::daemon::state::DnsBinding;
 
 /// Where we listen, behind a translation, if a daemon of the host holds the DNS port on every address.
 const SPARE_PORT: u16 = 10253;
@@ -39,8 +39,8 @@ struct Listener {
 }
 
 impl Bind for Frontends {
-    fn bind(&mut self, config: &DnsConfig, place: &Place) -> Bound {
-        let fault = self.settle(config, place).err().map(|error| format!("{error:#}"));
+    fn bind(&mut self, config: &DnsConfig, binding: &DnsBinding) -> Bound {
+        let fault = self.settle(config, binding).err().map(|error| format!("{error:#}"));
         let is_leaving = self.routed.as_ref().is_some_and(Linger::is_leaving);
         Bound { addresses: self.listeners.keys().copied().collect(), fault, is_leaving }
     }
@@ -62,16 +62,16 @@ impl Frontends {
     }
 
     /// One address that fails holds up no other.
-    fn settle(&mut self, config: &DnsConfig, place: &Place) -> anyhow::Result<()> {
+    fn settle(&mut self, config: &DnsConfig, binding: &DnsBinding) -> anyhow::Result<()> {
         let port = config.port;
-        let drawn: Vec<IpAddr> = place.addresses.iter().chain(&config.extra_addresses).copied().collect();
-        let leaving = if place.synced { self.leaving(&drawn) } else { Vec::new() };
+        let drawn: Vec<IpAddr> = binding.addresses.iter().chain(&config.extra_addresses).copied().collect();
+        let leaving = if binding.synced { self.leaving(&drawn) } else { Vec::new() };
         let as_endpoint = Family::ALL.into_iter().filter(|_| config.endpoint_port != 0).filter_map(|family| {
-            let ip = place.node_addresses.iter().find(|ip| Family::of(**ip) == family)?;
+            let ip = binding.node_addresses.iter().find(|ip| Family::of(**ip) == family)?;
             Some(SocketAddr::new(*ip, config.endpoint_port))
         });
         let mut outcome = Ok(());
-        if place.synced && config.endpoint_port != 0 && place.node_addresses.is_empty() {
+        if binding.synced && config.endpoint_port != 0 && binding.node_addresses.is_empty() {
             outcome = Err(anyhow::anyhow!("dns.endpointPort is set, but the Node has no address to listen on"));
         }
         let plain = config.listen.iter().copied().chain(as_endpoint).map(|address| (address, Audience::Node));
@@ -91,21 +91,21 @@ impl Frontends {
                 address,
                 listening_port: self.listeners.get(&address)?.port,
                 // Until we know the cluster, DNS pods give better answers.
-                outranks: place.synced,
-                other_ports: place.service_ports.clone(),
+                outranks: binding.synced,
+                other_ports: binding.service_ports.clone(),
             })
         };
         let diversions: Vec<_> = drawn.iter().filter_map(diversion).collect();
         let routed: Vec<_> = diversions.iter().map(|diversion| diversion.address.ip()).chain(leaving).collect();
         // Before the first list, a route that we find may well be one that we will want.
-        if !routed.is_empty() || (place.synced && self.leftovers == Leftovers::Remove) {
-            outcome = outcome.and(self.kernel.route(&routed, &place.node_addresses).map_err(Into::into));
+        if !routed.is_empty() || (binding.synced && self.leftovers == Leftovers::Remove) {
+            outcome = outcome.and(self.kernel.route(&routed, &binding.node_addresses).map_err(Into::into));
         }
         if let Err(error) = self.kernel.divert(&diversions) {
             outcome = outcome.and(self.do_without_rules(error, &diversions));
         }
         self.listeners.retain(|address, _| wanted.contains_key(address));
-        if place.synced && place.service.is_none() && wanted.is_empty() {
+        if binding.synced && binding.service.is_none() && wanted.is_empty() {
             tracing::warn!("DNS has no address: create the Service kube-system/kube-dns, or set dns.addresses");
         }
         outcome

@@ -1,7 +1,7 @@
 //! The DNS part. It puts the server where pods ask: it listens on those addresses, and draws their traffic here.
 
+mod controller;
 mod frontends;
-mod keeper;
 mod linger;
 
 use std::sync::Arc;
@@ -10,9 +10,9 @@ use portolan_common::source::Source;
 use portolan_dnsd::Server;
 use portolan_proxy::Leftovers;
 
+use self::controller::DnsController;
+pub use self::controller::Handles;
 use self::frontends::Frontends;
-pub use self::keeper::Handles;
-use self::keeper::Keeper;
 use crate::daemon::listeners::Listeners;
 use crate::daemon::part::{self, Switch, Tasks};
 
@@ -26,7 +26,9 @@ pub fn spawn(
 ) -> Switch {
     let (switch, mut switched) = part::switch();
     match server {
-        Some(server) => tasks.spawn(Keeper::new(Frontends::new(server, listeners, leftovers), handles).run(switched)),
+        Some(server) => {
+            tasks.spawn(DnsController::new(Frontends::new(server, listeners, leftovers), handles).run(switched))
+        }
         None => tasks.spawn(async move {
             switched.on().await;
             handles.condition.met();

@@ -11,7 +11,7 @@ use portolan_dnsd::{Health, Server};
 use super::status::{StatusSources, status};
 use crate::admin::report::{Facts, Upstream};
 use crate::daemon::policies::confining_policies;
-use crate::daemon::state::Place;
+use crate::daemon::state::DnsBinding;
 
 const POLICY_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -33,7 +33,7 @@ pub async fn cluster_facts(config: &Config, source: &Source, view: &View) -> Fac
     // Wherever pods ask, whoever answers there.
     let mut dns = config.dns.clone();
     (dns.enabled, dns.intercept) = (true, Intercept::Always);
-    let place = Place::find(&dns, view);
+    let binding = DnsBinding::find(&dns, view);
     let servers = async {
         let Source::Api(api) = source else { return Vec::new() };
         let tried = api.try_servers().await.into_iter();
@@ -59,8 +59,8 @@ pub async fn cluster_facts(config: &Config, source: &Source, view: &View) -> Fac
         api_backends: view.api_servers(),
         pod_ranges: [&config.proxy.cluster_cidrs[..], node_ranges].concat(),
         masquerades_outside: config.proxy.masquerade_all || config.proxy.masquerade_outside_backends,
-        confining_policies: policies.map(|policies| confining_policies(&place, &policies)),
-        dns_addresses: place.addresses,
+        confining_policies: policies.map(|policies| confining_policies(&binding, &policies)),
+        dns_addresses: binding.addresses,
         dns_port: config.dns.port,
         cluster_domain: config.dns.cluster_domain.to_string(),
         upstreams: Vec::new(),

@@ -60,7 +60,7 @@ fn warnings(published: &Published, proxy_answered: bool) -> Vec<String> {
     let config_file = published.config_file.get();
     let names_ahead = published.cache.read(|cache| cache.names_ahead_of_rules);
     let warnings = [
-        (!proxy_answered).then(|| "the kernel thread is busy or stuck".into()),
+        (!proxy_answered).then(|| "the proxy thread is busy or stuck".into()),
         config_file.fault.as_ref().map(|fault| format!("the last good settings stand in: {fault}")),
         config_file.restart_warning(),
         names_ahead.then(|| "the proxy is behind, and DNS gives out addresses that may have no rule yet".into()),

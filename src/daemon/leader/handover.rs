@@ -1,4 +1,4 @@
-//! Passes the writer's lock and the listeners from a daemon to its successor, over the control socket.
+//! Passes the leader's lock and the listeners from a daemon to its successor, over the control socket.
 //!
 //! Each message is one byte with descriptors attached. The lock comes last, so that a handover which breaks off
 //! leaves it with the predecessor, or with nobody. The successor sends one byte once it serves.

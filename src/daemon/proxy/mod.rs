@@ -1,9 +1,9 @@
 //! The proxy part. It chooses the mode at start. While this daemon leads, it waits until the proxy may run, and then
 //! keeps the proxy thread at work.
 
-mod consent;
 mod scheduler;
 mod thread;
+mod userspace_guard;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use portolan_proxy::{Leftovers, Proxy};
 
 pub use self::scheduler::Outputs;
 pub use self::thread::Handle;
-use self::thread::{Inbox, Kernel};
+use self::thread::{Inbox, ProxyThread};
 use crate::daemon::kube_proxy;
 use crate::daemon::part::{self, Switch, Switched, Tasks};
 use crate::daemon::state::{CacheState, DnsState, Heartbeat, Leadership, Publisher, Subscriber};
@@ -108,14 +108,14 @@ impl ProxyPart {
         let Handles { config, leadership, cache, outputs, .. } = &self.handles;
         leadership.wait_for(|leadership| *leadership == Leadership::TakingOver).await;
         cache.wait_for(|cache| cache.live).await;
-        if consent::is_needed(&config.get(), mode, fell_back) {
+        if userspace_guard::is_needed(&config.get(), mode, fell_back) {
             self.pass_guard().await;
         }
         outputs.state.update(|state| state.can_take_over = true);
     }
 
     /// The thread is left in `thread`, for the caller to stop.
-    async fn program(&self, proxy: Option<Proxy>, thread: &mut Option<Kernel>) -> anyhow::Result<()> {
+    async fn program(&self, proxy: Option<Proxy>, thread: &mut Option<ProxyThread>) -> anyhow::Result<()> {
         let Handles { config, dns, outputs, .. } = &self.handles;
         let Some(proxy) = proxy else {
             outputs.condition.met();
@@ -123,12 +123,12 @@ impl ProxyPart {
             return Ok(());
         };
         self.stand_by_for_kube_proxy().await;
-        if consent::is_needed(&config.get(), proxy.mode(), proxy.fell_back().is_some()) {
+        if userspace_guard::is_needed(&config.get(), proxy.mode(), proxy.fell_back().is_some()) {
             outputs.reconciler.set_role(Role::Waiting);
             self.pass_guard().await;
         }
         let heartbeat = Heartbeat::start();
-        let thread = thread.insert(Kernel::start(proxy, heartbeat.clone())?);
+        let thread = thread.insert(ProxyThread::start(proxy, heartbeat.clone())?);
         self.inbox.update(|inbox| *inbox = thread.inbox());
         outputs.state.update(|state| state.heartbeat = Some(heartbeat));
         scheduler::run(thread, config.clone(), dns.clone(), outputs).await
@@ -153,6 +153,6 @@ impl ProxyPart {
             () = cache.wait_for(|cache| cache.live) => {}
             () = view.synced() => {}
         }
-        consent::wait(&**source, config.clone(), state_dir, &outputs.condition).await;
+        userspace_guard::wait(&**source, config.clone(), state_dir, &outputs.condition).await;
     }
 }

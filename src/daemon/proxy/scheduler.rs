@@ -6,16 +6,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use portolan_common::cache::{Ticket, View};
+use portolan_common::cache::{Generation, View};
 use portolan_common::config::Config;
 use portolan_common::model::ServiceKey;
 use portolan_proxy::{Drift, HealthChecks};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::thread::{Batch, Command, Event, Kernel};
+use super::thread::{Batch, Command, Event, ProxyThread};
 use crate::daemon::part::until;
-use crate::daemon::state::{Condition, DnsState, Place, ProxyState, Publisher, Subscriber};
+use crate::daemon::state::{Condition, DnsBinding, DnsState, ProxyState, Publisher, Subscriber};
 use crate::daemon::sync::{self, Role, Update};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
@@ -38,14 +38,14 @@ enum Phase {
 }
 
 struct Scheduler<'a> {
-    thread: &'a mut Kernel,
+    thread: &'a mut ProxyThread,
     outputs: &'a Outputs,
     config: Arc<Config>,
     /// Whether the DNS Service is left to its pods, so that the proxy serves it like any other.
     dns_declined: bool,
     phase: Phase,
     /// `None` until the first update.
-    latest: Option<(View, Ticket)>,
+    latest: Option<(View, Generation)>,
     /// `Some` if a batch is due, even one with no Service in it.
     queued: Option<HashSet<ServiceKey>>,
     failures: u32,
@@ -54,7 +54,7 @@ struct Scheduler<'a> {
 
 /// Keeps the kernel in step with the reconciler's updates. Returns only if the thread has ended.
 pub async fn run(
-    thread: &mut Kernel,
+    thread: &mut ProxyThread,
     mut config: Subscriber<Arc<Config>>,
     mut dns: Subscriber<DnsState>,
     outputs: &Outputs,
@@ -78,7 +78,7 @@ pub async fn run(
         tokio::select! {
             Some(update) = updates.recv() => scheduler.merge(update),
             event = scheduler.thread.next_event() => match event? {
-                Event::Synced { ticket, took, outcome } => scheduler.finish(ticket, took, outcome),
+                Event::Synced { generation, took, outcome } => scheduler.finish(generation, took, outcome),
                 Event::Drifted(drift) => scheduler.repair(drift),
             },
             () = config.changed() => scheduler.reconfigure(config.get()),
@@ -97,8 +97,8 @@ impl Scheduler<'_> {
         self.queued.get_or_insert_default().extend(changed);
     }
 
-    fn merge(&mut self, Update { view, changed, ticket }: Update) {
-        self.latest = Some((view, ticket));
+    fn merge(&mut self, Update { view, changed, generation }: Update) {
+        self.latest = Some((view, generation));
         self.queue(changed);
     }
 
@@ -116,7 +116,7 @@ impl Scheduler<'_> {
 
     /// Sends what is queued, if the thread can take it.
     fn dispatch(&mut self) {
-        let (Phase::Idle, Some((view, ticket))) = (self.phase, &self.latest) else { return };
+        let (Phase::Idle, Some((view, generation))) = (self.phase, &self.latest) else { return };
         let Some(changed) = self.queued.take() else { return };
         self.phase = Phase::Working;
         self.outputs.state.update(|state| {
@@ -124,16 +124,16 @@ impl Scheduler<'_> {
             (state.busy, state.last_queued) = (true, Some(Timestamp::now()));
         });
         let dns = &self.config.dns;
-        let dns = if self.dns_declined { Vec::new() } else { Place::find(dns, view).frontends(dns.port) };
+        let dns = if self.dns_declined { Vec::new() } else { DnsBinding::find(dns, view).frontends(dns.port) };
         let changed = changed.into_iter().collect();
-        self.thread.send(Command::Sync(Batch { view: view.clone(), changed, dns, ticket: *ticket }));
+        self.thread.send(Command::Sync(Batch { view: view.clone(), changed, dns, generation: *generation }));
     }
 
     fn repair(&mut self, drift: Drift) {
         if drift == Drift::Seen {
             self.outputs.state.update(|state| state.drift_repairs += 1);
             if self.last_drift_warning.is_none_or(|last| last.elapsed() > DRIFT_WARNING_INTERVAL) {
-                tracing::warn!("another program has changed our rules or routes: mending them");
+                tracing::warn!("another program has changed our rules or routes: repairing them");
                 self.last_drift_warning = Some(Instant::now());
             }
             // Whatever refused our last write may be what has just changed.
@@ -144,7 +144,12 @@ impl Scheduler<'_> {
         self.queue([]);
     }
 
-    fn finish(&mut self, ticket: Ticket, took: Duration, outcome: Result<Option<HealthChecks>, portolan_proxy::Error>) {
+    fn finish(
+        &mut self,
+        generation: Generation,
+        took: Duration,
+        outcome: Result<Option<HealthChecks>, portolan_proxy::Error>,
+    ) {
         let Outputs { reconciler, state, health_checks, condition } = self.outputs;
         state.update(|state| {
             state.busy = false;
@@ -160,7 +165,7 @@ impl Scheduler<'_> {
                 if let Some(checks) = changed_checks {
                     health_checks.update(|old| *old = checks);
                 }
-                reconciler.programmed(ticket);
+                reconciler.programmed(generation);
                 condition.met();
             }
             Err(error) => {

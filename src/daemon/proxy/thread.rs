@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use portolan_common::cache::{Ticket, View};
+use portolan_common::cache::{Generation, View};
 use portolan_common::config::ProxyConfig;
 use portolan_common::model::{Service, ServiceKey};
 use portolan_proxy::explain::PortReport;
@@ -30,13 +30,13 @@ pub struct Batch {
     /// The frontends on which our DNS answers.
     pub dns: Vec<Address>,
     /// That of the last update in `view`.
-    pub ticket: Ticket,
+    pub generation: Generation,
 }
 
 pub enum Event {
     /// The outcome has the health checks, if they changed.
     Synced {
-        ticket: Ticket,
+        generation: Generation,
         took: Duration,
         outcome: Result<Option<HealthChecks>, portolan_proxy::Error>,
     },
@@ -44,12 +44,12 @@ pub enum Event {
 }
 
 /// The control thread's end. The thread stops when this is dropped.
-pub struct Kernel {
+pub struct ProxyThread {
     pub(super) commands: Arc<blocking::Sender<Command>>,
     pub(super) events: mpsc::Receiver<Event>,
 }
 
-impl Kernel {
+impl ProxyThread {
     pub fn start(proxy: Proxy, heartbeat: Heartbeat) -> anyhow::Result<Self> {
         let ((commands, inbox), (outbox, events)) = (blocking::channel(), mpsc::channel(1));
         let thread = std::thread::Builder::new().name("proxy".into());
@@ -116,10 +116,10 @@ fn run(mut proxy: Proxy, inbox: &blocking::Receiver<Command>, outbox: &mpsc::Sen
             }
         }
         match inbox.recv_timeout(next_look - now) {
-            Ok(Command::Sync(Batch { view, changed, dns, ticket })) => {
+            Ok(Command::Sync(Batch { view, changed, dns, generation })) => {
                 let started = Instant::now();
                 let outcome = proxy.sync(&view, changed, dns);
-                let _ = outbox.blocking_send(Event::Synced { ticket, took: started.elapsed(), outcome });
+                let _ = outbox.blocking_send(Event::Synced { generation, took: started.elapsed(), outcome });
             }
             Ok(Command::Reconfigure(config)) => proxy.reconfigure(&config),
             Ok(Command::Conflicts(reply)) => drop(reply.send(proxy.conflicts())),

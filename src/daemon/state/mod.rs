@@ -2,7 +2,7 @@
 
 mod cache;
 mod channel;
-mod place;
+mod dns_binding;
 mod proxy;
 mod readiness;
 
@@ -13,7 +13,7 @@ use portolan_common::config::Config;
 
 pub use self::cache::{CacheState, unix_time};
 pub use self::channel::{Publisher, Subscriber};
-pub use self::place::Place;
+pub use self::dns_binding::DnsBinding;
 pub use self::proxy::{Heartbeat, ProxyState};
 pub use self::readiness::{Condition, Readiness};
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use portolan_common::cache::{Ticket, View};
+use portolan_common::cache::{Generation, View};
 use portolan_common::model::{Service, ServiceKey};
 use tokio::sync::{mpsc, oneshot};
 
@@ -26,12 +26,12 @@ pub enum Role {
 pub struct Update {
     pub view: View,
     pub changed: Vec<ServiceKey>,
-    pub ticket: Ticket,
+    pub generation: Generation,
 }
 
 pub enum Command {
     SetRole(Role),
-    Programmed(Ticket),
+    Programmed(Generation),
     Restore { view: View, current_at: u64 },
     LatestView(oneshot::Sender<View>),
     Problems(oneshot::Sender<Vec<Problem>>),
@@ -53,8 +53,8 @@ impl Handle {
     }
 
     /// The kernel holds every update up to this one.
-    pub fn programmed(&self, ticket: Ticket) {
-        self.send(Command::Programmed(ticket));
+    pub fn programmed(&self, generation: Generation) {
+        self.send(Command::Programmed(generation));
     }
 
     /// Serves `view`, which was current at that Unix time, until there is a live one.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Instant, SystemTime};
 
-use portolan_common::cache::Ticket;
+use portolan_common::cache::Generation;
 
 use crate::daemon::state::CacheState;
 
@@ -12,7 +12,7 @@ const MAX_PENDING: usize = 4096;
 
 pub(super) struct Latency {
     started: SystemTime,
-    pending: VecDeque<(Ticket, Instant, Vec<SystemTime>)>,
+    pending: VecDeque<(Generation, Instant, Vec<SystemTime>)>,
 }
 
 impl Latency {
@@ -20,16 +20,16 @@ impl Latency {
         Self { started: SystemTime::now(), pending: VecDeque::new() }
     }
 
-    pub fn queued(&mut self, ticket: Ticket, heard: Instant, mut triggers: Vec<SystemTime>) {
+    pub fn queued(&mut self, generation: Generation, heard: Instant, mut triggers: Vec<SystemTime>) {
         // A slice can be written again long after its last trigger.
         triggers.retain(|trigger| *trigger >= self.started);
         if self.pending.len() < MAX_PENDING {
-            self.pending.push_back((ticket, heard, triggers));
+            self.pending.push_back((generation, heard, triggers));
         }
     }
 
-    pub fn programmed(&mut self, ticket: Ticket, state: &CacheState) {
-        while let Some((_, heard, triggers)) = self.pending.pop_front_if(|(pending, ..)| *pending <= ticket) {
+    pub fn programmed(&mut self, generation: Generation, state: &CacheState) {
+        while let Some((_, heard, triggers)) = self.pending.pop_front_if(|(pending, ..)| *pending <= generation) {
             state.programming.observe(heard.elapsed());
             triggers.iter().for_each(|trigger| state.since_trigger.observe(trigger.elapsed().unwrap_or_default()));
         }

@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use portolan_common::cache::{Changes, Event, Gate, Index, Request, SharedView, Ticket, View};
+use portolan_common::cache::{Changes, Event, Generation, Index, PublishBarrier, Request, SharedView, View};
 use portolan_common::config::Config;
 use portolan_common::source::Source;
 use tokio::sync::mpsc;
@@ -18,7 +18,7 @@ pub use self::handle::{Command, Handle, Role, Update};
 use self::latency::Latency;
 pub use self::lookup::Problem;
 use crate::daemon::part::{Tasks, until};
-use crate::daemon::state::{CacheState, Condition, Place, ProxyState, Publisher, Subscriber, unix_time};
+use crate::daemon::state::{CacheState, Condition, DnsBinding, ProxyState, Publisher, Subscriber, unix_time};
 use crate::process::allocator;
 
 /// Pages or runs of events that may wait for the reconciler. Beyond that the sources stop reading.
@@ -34,7 +34,7 @@ pub struct Handles {
     pub proxy: Subscriber<ProxyState>,
     pub view: SharedView,
     pub state: Publisher<CacheState>,
-    pub place: Publisher<Place>,
+    pub dns_binding: Publisher<DnsBinding>,
     pub condition: Condition,
 }
 
@@ -48,37 +48,37 @@ pub fn spawn(tasks: &mut Tasks, handles: Handles) -> Handle {
         source.run(feed, asked).await;
         Ok(())
     });
-    let writer = Writer {
+    let reconciler = Reconciler {
         handles,
         requests,
         index: Index::default(),
         restored: None,
-        gate: Gate::default(),
-        ticket: Ticket::default(),
+        barrier: PublishBarrier::default(),
+        generation: Generation::default(),
         role: Role::Dormant,
         api_servers: Vec::new(),
         trim_at: None,
         latency: Latency::new(),
     };
-    tasks.spawn(writer.run(events, commands));
+    tasks.spawn(reconciler.run(events, commands));
     handle
 }
 
-struct Writer {
+struct Reconciler {
     handles: Handles,
     requests: mpsc::UnboundedSender<Request>,
     index: Index,
     /// From the state file. It stands in until the index is synced.
     restored: Option<View>,
-    gate: Gate,
-    ticket: Ticket,
+    barrier: PublishBarrier,
+    generation: Generation,
     role: Role,
     api_servers: Vec<SocketAddr>,
     trim_at: Option<Instant>,
     latency: Latency,
 }
 
-impl Writer {
+impl Reconciler {
     /// Returns only if the source has ended.
     async fn run(
         mut self,
@@ -95,7 +95,7 @@ impl Writer {
                 }
                 Some(command) = commands.recv() => self.obey(command),
                 () = self.handles.config.changed() => {}
-                () = until(self.gate.deadline()) => self.stop_waiting_for_rules(),
+                () = until(self.barrier.deadline()) => self.stop_waiting_for_rules(),
                 () = until(self.trim_at) => self.trim(),
             }
         }
@@ -109,7 +109,7 @@ impl Writer {
     fn obey(&mut self, command: Command) {
         match command {
             Command::SetRole(role) => self.set_role(role),
-            Command::Programmed(ticket) => self.programmed(ticket),
+            Command::Programmed(generation) => self.programmed(generation),
             Command::Restore { view, current_at } => self.restore(view, current_at),
             Command::LatestView(reply) => drop(reply.send(self.latest().clone())),
             Command::Problems(reply) => drop(reply.send(lookup::problems(&self.index, self.latest()))),
@@ -141,13 +141,13 @@ impl Writer {
         }
         if let Some(restored) = self.restored.take() {
             tracing::info!("the cluster's own data replaces the state file's");
-            self.gate = Gate::default();
+            self.barrier = PublishBarrier::default();
             changes.services.extend(everything_in(&restored).services);
         }
         let is_measured = matches!(self.role, Role::Proxy(_)) && !changes.services.is_empty();
         self.admit(changes);
         if is_measured {
-            self.latency.queued(self.ticket, heard, triggers);
+            self.latency.queued(self.generation, heard, triggers);
         }
     }
 
@@ -165,7 +165,7 @@ impl Writer {
         let starts_afresh = matches!(role, Role::Proxy(_)) || matches!(self.role, Role::Dormant);
         self.role = role;
         if starts_afresh && self.latest().is_synced() {
-            self.gate = Gate::default();
+            self.barrier = PublishBarrier::default();
             self.admit(everything_in(self.latest()));
         }
     }
@@ -174,25 +174,25 @@ impl Writer {
         if matches!(self.role, Role::Dormant) {
             return;
         }
-        self.ticket = self.ticket.next();
+        self.generation = self.generation.next();
         let latest = self.restored.as_ref().unwrap_or(self.index.view());
-        self.gate.admit(latest, &changes, self.ticket, Instant::now());
+        self.barrier.admit(latest, &changes, self.generation, Instant::now());
         match &self.role {
             Role::Proxy(proxy) => {
                 let changed = changes.services.into_iter().map(|(key, _)| key).collect();
                 // A proxy that has stopped is about to set another role.
-                let _ = proxy.send(Update { view: latest.clone(), changed, ticket: self.ticket });
+                let _ = proxy.send(Update { view: latest.clone(), changed, generation: self.generation });
             }
-            Role::DnsOnly => drop(self.gate.programmed(self.ticket)),
+            Role::DnsOnly => drop(self.barrier.programmed(self.generation)),
             Role::Dormant | Role::Waiting => {}
         }
         self.publish();
     }
 
-    fn programmed(&mut self, ticket: Ticket) {
+    fn programmed(&mut self, generation: Generation) {
         self.handles.state.set_field(|state| &mut state.names_ahead_of_rules, false);
-        self.handles.state.read(|state| self.latency.programmed(ticket, state));
-        if self.gate.programmed(ticket) {
+        self.handles.state.read(|state| self.latency.programmed(generation, state));
+        if self.barrier.programmed(generation) {
             self.publish();
         }
     }
@@ -202,12 +202,12 @@ impl Writer {
         if has_proxy && self.handles.state.set_field(|state| &mut state.names_ahead_of_rules, true) {
             tracing::warn!("the proxy is more than a second behind, so DNS goes on without it");
         }
-        self.gate.expire(Instant::now());
+        self.barrier.expire(Instant::now());
         self.publish();
     }
 
     fn publish(&self) {
-        let view = self.gate.visible(self.latest());
+        let view = self.barrier.visible(self.latest());
         // While a new first view is held, the one before it is still the best that we have.
         if view.is_synced() {
             if view.is_live() && !self.handles.view.load().is_live() {
@@ -219,13 +219,13 @@ impl Writer {
 
     fn report(&self) {
         let Handles { config, view, condition, .. } = &self.handles;
-        let mut place = config.read(|config| match self.latest() {
-            latest if latest.is_synced() => Place::find(&config.dns, latest),
-            _ => Place::find_unsynced(&config.dns, &self.index),
+        let mut binding = config.read(|config| match self.latest() {
+            latest if latest.is_synced() => DnsBinding::find(&config.dns, latest),
+            _ => DnsBinding::find_unsynced(&config.dns, &self.index),
         });
         // DNS must not take queries from its pods before it can answer them.
-        place.synced = view.load().is_synced();
-        if place.synced {
+        binding.synced = view.load().is_synced();
+        if binding.synced {
             condition.met();
         } else {
             let kinds: Vec<_> = self.index.unlisted().map(|kind| format!("{kind}s")).collect();
@@ -236,7 +236,7 @@ impl Writer {
             };
             condition.unmet(format!("the cache is waiting for the {awaited}"));
         }
-        self.handles.place.set(place);
+        self.handles.dns_binding.set(binding);
     }
 
     fn trim(&mut self) {

@@ -9,7 +9,7 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
-use crate::scene::OUTSIDE;
+use crate::scene::EXTERNAL;
 
 pub const ZONE: &str = "cluster.local";
 const SERVICES: u16 = 12;
@@ -74,7 +74,7 @@ impl RandomCluster {
         self.note(format!("x.y.z.{name}"), Shape::Endpoint);
         if self.rng.random_ratio(1, 4) {
             let inside = name_of(self.rng.random_range(0..=SERVICES));
-            let target = [OUTSIDE, "missing.test", &inside, &inside, &inside].choose(&mut self.rng).copied().unwrap();
+            let target = [EXTERNAL, "missing.test", &inside, &inside, &inside].choose(&mut self.rng).copied().unwrap();
             cluster.apply(service.external_name(target));
             self.note(format!("x.{name}"), Shape::BelowAlias);
             return self.note(name, Shape::Alias);

@@ -24,7 +24,7 @@ struct Said {
     code: ResponseCode,
     answers: Vec<String>,
     additionals: BTreeSet<String>,
-    /// The SOA of a denial in the cluster domain.
+    /// The SOA of a negative answer in the cluster domain.
     authority: Option<String>,
 }
 
@@ -86,10 +86,10 @@ fn ask(client: &Host, server: IpAddr, name: &str, kind: RecordType) -> Said {
     let Message { metadata, answers, authorities, additionals, .. } =
         client.dns_exchange(over, (server, 53), &query).unwrap();
     assert!(!metadata.truncation);
-    let is_denial = answers.is_empty() && name.ends_with(ZONE);
+    let is_negative = answers.is_empty() && name.ends_with(ZONE);
     Said {
         code: metadata.response_code,
-        authority: lines(authorities).pop().filter(|_| is_denial),
+        authority: lines(authorities).pop().filter(|_| is_negative),
         answers: lines(answers),
         // CoreDNS repeats the addresses of its name server.
         additionals: lines(additionals).into_iter().collect(),

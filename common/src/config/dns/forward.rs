@@ -1,4 +1,4 @@
-//! The settings for outside names: upstreams and the cache.
+//! The settings for external names: upstreams and the cache.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -100,7 +100,7 @@ pub enum UpstreamPolicy {
     Sequential,
 }
 
-/// The cache of outside names. Cluster answers are never cached.
+/// The cache of external names. Cluster answers are never cached.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct DnsCacheConfig {

@@ -53,14 +53,14 @@ pub struct DnsConfig {
 
     /// The zone of cluster names. It must be the one that the kubelets give to pods.
     pub cluster_domain: Domain,
-    /// How long clients may keep a cluster answer or denial.
+    /// How long clients may keep a cluster answer, positive or negative.
     pub ttl: Period,
     /// Whether `1-2-3-4.NAMESPACE.pod` names resolve to the address that they spell.
     pub pod_names: bool,
 
-    /// With `false`, no query leaves the node, for a stub zone either, and outside names get NXDOMAIN.
+    /// With `false`, no query leaves the node, for a stub zone either, and external names get NXDOMAIN.
     pub forward: bool,
-    /// The resolvers of outside names, 15 at most. By default, those in `resolvConf`.
+    /// The resolvers of external names, 15 at most. By default, those in `resolvConf`.
     pub upstreams: Vec<UpstreamAddress>,
     /// The file that names the default upstreams. It is followed as it changes. If it goes missing or empty, its last
     /// servers stay.

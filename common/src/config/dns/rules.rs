@@ -63,7 +63,7 @@ pub struct FixedAnswer {
     /// The A and AAAA records to give.
     #[serde(default)]
     pub addresses: Vec<IpAddr>,
-    /// A denial to give. `empty` says that the name exists and has no such record.
+    /// A negative answer to give. `empty` says that the name exists and has no such record.
     pub result: Option<FixedResult>,
     /// How long clients may keep the addresses. By default, `dns.hostsTtl`.
     pub ttl: Option<Period>,
@@ -75,7 +75,7 @@ impl FixedAnswer {
             faults.add(key, "expected either addresses or result");
         }
         if self.result == Some(FixedResult::Nxdomain) && !self.types.is_empty() {
-            faults.add(format!("{key}.types"), "nxdomain denies a name for every type: use `result: empty`");
+            faults.add(format!("{key}.types"), "nxdomain says that a name exists for no type: use `result: empty`");
         }
         check_ttl(&format!("{key}.ttl"), self.ttl.unwrap_or_default(), faults);
     }
@@ -116,7 +116,7 @@ pub struct QueryLogConfig {
     pub enabled: bool,
     /// Only names in these zones. By default, all.
     pub zones: Vec<Domain>,
-    /// Only these results. By default, all. A denial is NXDOMAIN or an empty answer.
+    /// Only these results. By default, all. `denial` is NXDOMAIN or an empty answer.
     pub results: Vec<QueryResult>,
 }
 

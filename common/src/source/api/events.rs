@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::pages::{Pages, within};
 use super::{Api, ApiError};
 use crate::model::{Kind, ObjectRef};
-use crate::source::slim::Encoded;
+use crate::source::decode::Encoded;
 
 const DEADLINE: Duration = Duration::from_secs(10);
 /// The API server's limits, less room for what we add to a name.

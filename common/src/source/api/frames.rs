@@ -4,8 +4,8 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::ApiError;
+use crate::source::decode::Encoded;
 use crate::source::protobuf::{self, Decode, message};
-use crate::source::slim::Encoded;
 
 pub(super) struct Frame<'a> {
     /// `ADDED`, `MODIFIED`, `DELETED`, `BOOKMARK` or `ERROR`.

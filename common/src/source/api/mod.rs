@@ -21,7 +21,7 @@ use tokio::sync::mpsc;
 use self::servers::{Server, Servers};
 pub use self::traffic::Traffic;
 use self::watch::Watcher;
-use super::{Feed, SourceHealth, slim};
+use super::{Feed, SourceHealth, decode};
 use crate::cache::Request;
 use crate::config::ServerUrl;
 use crate::model::{Kind, NetworkPolicy};
@@ -157,7 +157,7 @@ impl Api {
         let server = self.servers.current();
         let mut policies = Vec::new();
         let mut pages = pages::Pages::new(&server, "/apis/networking.k8s.io/v1/networkpolicies", None);
-        while let Some(page) = pages.next(|policy| slim::policy::slim(policy.json())).await? {
+        while let Some(page) = pages.next(|policy| decode::policy::decode(policy.json())).await? {
             policies.extend(page);
         }
         Ok(policies)

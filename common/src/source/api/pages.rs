@@ -10,8 +10,8 @@ use serde_json::value::RawValue;
 
 use super::servers::Server;
 use super::{ApiError, with_causes};
+use crate::source::decode::Encoded;
 use crate::source::protobuf::{self, Decode, Malformed, Stream, message};
-use crate::source::slim::Encoded;
 
 const PAGE_SIZE: u32 = 500;
 /// The API server gives a list a minute, and so do we.
@@ -58,12 +58,12 @@ impl<'a> Pages<'a> {
         }
     }
 
-    /// Each item is slimmed alone, so that one which cannot be decoded does not fail its page.
-    pub async fn next<T>(&mut self, slim: impl Fn(Encoded<'_>) -> T) -> Result<Option<Vec<T>>, ApiError> {
-        if self.finished { Ok(None) } else { within(PAGE_DEADLINE, self.read(slim)).await.map(Some) }
+    /// Each item is decoded alone, so that one which cannot be decoded does not fail its page.
+    pub async fn next<T>(&mut self, decode: impl Fn(Encoded<'_>) -> T) -> Result<Option<Vec<T>>, ApiError> {
+        if self.finished { Ok(None) } else { within(PAGE_DEADLINE, self.read(decode)).await.map(Some) }
     }
 
-    async fn read<T>(&mut self, slim: impl Fn(Encoded<'_>) -> T) -> Result<Vec<T>, ApiError> {
+    async fn read<T>(&mut self, decode: impl Fn(Encoded<'_>) -> T) -> Result<Vec<T>, ApiError> {
         #[derive(Deserialize)]
         struct Page<'a> {
             metadata: Metadata,
@@ -82,7 +82,7 @@ impl<'a> Pages<'a> {
             if stream.has_begun() || bytes.starts_with(protobuf::MAGIC) {
                 stream.read(bytes, |number, value| match number {
                     1 => metadata.merge(value),
-                    2 => value.bytes().map(|item| items.push(slim(Encoded::Protobuf(item)))),
+                    2 => value.bytes().map(|item| items.push(decode(Encoded::Protobuf(item)))),
                     _ => Ok(()),
                 })?;
             }
@@ -94,7 +94,7 @@ impl<'a> Pages<'a> {
         }
         if !stream.has_begun() {
             let page: Page = serde_json::from_slice(bytes).map_err(|error| ApiError::Malformed(error.to_string()))?;
-            items.extend(page.items.iter().flatten().map(|item| slim(Encoded::Json(item.get()))));
+            items.extend(page.items.iter().flatten().map(|item| decode(Encoded::Json(item.get()))));
             *metadata = page.metadata;
         } else if !stream.is_whole() {
             return Err(Malformed::Short.into());

@@ -14,8 +14,8 @@ use serde::Deserialize;
 use super::traffic::Tally;
 use super::{ApiError, with_causes};
 use crate::config::ServerUrl;
+use crate::source::decode::Encoded;
 use crate::source::protobuf::{self, Decode, message};
-use crate::source::slim::Encoded;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// With these, a server whose packets stop arriving is given up within 11 s.

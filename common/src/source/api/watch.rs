@@ -10,7 +10,7 @@ use super::servers::{Server, Status};
 use super::{Api, ApiError};
 use crate::cache::Event;
 use crate::model::{Kind, ObjectRef, ServiceKey};
-use crate::source::{Feed, slim};
+use crate::source::{Feed, decode};
 
 /// Bookmarks come every minute, so a watch that says nothing for longer is dead.
 const SILENCE: Duration = Duration::from_secs(65);
@@ -169,7 +169,7 @@ impl<'a> Watcher<'a> {
 
     fn pages<'s>(&self, server: &'s Server) -> Pages<'s> {
         let mut pages = Pages::new(server, &self.path(), self.selector());
-        pages.prefers_protobuf = slim::reads_protobuf(self.kind);
+        pages.prefers_protobuf = decode::reads_protobuf(self.kind);
         pages
     }
 
@@ -183,9 +183,11 @@ impl<'a> Watcher<'a> {
     /// that cache proves older than what we have seen, they come from etcd after all.
     async fn list(&mut self, server: &Server) -> Result<(), ApiError> {
         let mut events = vec![self.start_of_list()];
-        let mut from_cache = slim::reads_protobuf(self.kind) && self.latest_version(server).await?.is_some();
+        let mut from_cache = decode::reads_protobuf(self.kind) && self.latest_version(server).await?.is_some();
         let mut pages = if from_cache { self.cached_pages(server) } else { self.pages(server) };
-        while let Some(page) = pages.next(|object| slim::slim(self.kind, object, &self.api.node_name).object).await? {
+        while let Some(page) =
+            pages.next(|object| decode::decode(self.kind, object, &self.api.node_name).object).await?
+        {
             if from_cache && pages.version.parse().is_ok_and(|theirs: u64| Some(theirs) < self.newest) {
                 from_cache = false;
                 (events, pages) = (vec![self.start_of_list()], self.pages(server));
@@ -224,7 +226,7 @@ impl<'a> Watcher<'a> {
             ..WatchParams::default()
         };
         let request = kube::core::Request::new(self.path()).watch(&params, self.version.as_deref().unwrap_or("0"));
-        let mut body = within(SILENCE, server.send(request, slim::reads_protobuf(self.kind))).await?;
+        let mut body = within(SILENCE, server.send(request, decode::reads_protobuf(self.kind))).await?;
         if self.silences == 0 {
             self.heard_from(server);
         }
@@ -264,17 +266,17 @@ impl<'a> Watcher<'a> {
                 let Status { code, message } = Status::of(object).unwrap_or_default();
                 return Err(ApiError::Status { code, message });
             }
-            let slimmed = slim::slim(self.kind, object, &self.api.node_name);
+            let decoded = decode::decode(self.kind, object, &self.api.node_name);
             match change {
                 b"ADDED" | b"MODIFIED" => {
-                    events.extend(slimmed.triggered.map(Event::Triggered));
-                    events.push(Event::Apply(slimmed.object));
+                    events.extend(decoded.triggered.map(Event::Triggered));
+                    events.push(Event::Apply(decoded.object));
                 }
-                b"DELETED" => events.push(Event::Delete(slimmed.object.id)),
+                b"DELETED" => events.push(Event::Delete(decoded.object.id)),
                 _ => {}
             }
-            if !slimmed.resource_version.is_empty() {
-                self.reached(slimmed.resource_version);
+            if !decoded.resource_version.is_empty() {
+                self.reached(decoded.resource_version);
             }
             self.failures = 0;
             Ok(())

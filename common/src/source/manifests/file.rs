@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::model::{Kind, NetworkPolicy, Object};
-use crate::source::slim;
+use crate::source::decode;
 use crate::yaml;
 
 #[derive(Debug, thiserror::Error)]
@@ -25,7 +25,7 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    /// Slims the objects for the daemon on `node_name`. Kinds that it has no use for are passed over.
+    /// Decodes the objects for the daemon on `node_name`. Kinds that it has no use for are passed over.
     pub fn parse(text: &str, node_name: &str) -> Result<Self, ManifestError> {
         let mut manifest = Self::default();
         for document in documents(text)? {
@@ -51,9 +51,9 @@ impl Manifest {
         if let Some(kind) = kind.strip_suffix("List") {
             self.add(&value["items"], Some(kind).filter(|kind| !kind.is_empty()), node_name)?;
         } else if kind == "NetworkPolicy" {
-            self.network_policies.push(slim::policy::slim(&value.to_string()));
+            self.network_policies.push(decode::policy::decode(&value.to_string()));
         } else if let Some(kind) = Kind::ALL.into_iter().find(|known| known.name() == kind) {
-            self.objects.push(slim::slim(kind, slim::Encoded::Json(&value.to_string()), node_name).object);
+            self.objects.push(decode::decode(kind, decode::Encoded::Json(&value.to_string()), node_name).object);
         } else {
             // Passing over a slip in one of our kinds would take its object away in silence.
             let is_near = |name: &&str| strsim::osa_distance(&name.to_lowercase(), &kind.to_lowercase()) <= 1;

@@ -139,7 +139,7 @@ impl Zone {
         let [refresh, retry, expiry] = SOA_TIMERS;
         let (numbers, ttl) =
             ([view.serial(), refresh, retry, expiry, self.ttl].map(u32::to_be_bytes), self.ttl.min(MAX_SOA_TTL));
-        if section == Section::Authority && reply.denial_in(owner, ttl, SOA_LABELS, numbers.as_flattened()) {
+        if section == Section::Authority && reply.negative_soa_in(owner, ttl, SOA_LABELS, numbers.as_flattened()) {
             return;
         }
         let mut data = SmallVec::<[u8; 512]>::from_slice(&self.soa_names);

@@ -1,4 +1,4 @@
-//! Reverse names. Those of the cluster's addresses are ours, and all others are outside names.
+//! Reverse names. Those of the cluster's addresses are ours, and all others are external names.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -47,7 +47,7 @@ impl Reverse {
         view.first_address_from(self.0.addr()).is_some_and(|address| self.0.contains(&address))
     }
 
-    /// `None` if the name is not the cluster's to answer or deny.
+    /// `None` if the name is not the cluster's to answer.
     pub fn answer(&self, zone: &Zone, view: &View, owner: &[u8], reply: &mut Reply) -> Option<Rcode> {
         let exists = self.has_children(view);
         let address = self.address().filter(|_| exists);

@@ -7,7 +7,7 @@ use netlink_packet_netfilter::nftables::{SetAttribute, SetDescription, SetFlags}
 use portolan_common::model::Family;
 
 use super::rule::Field;
-use super::sets::{MAX_PINS, Set, Values};
+use super::sets::{MAX_AFFINITY_ENTRIES, Set, Values};
 use crate::kernel::netlink::nested;
 
 const NOTE_KEY_ORDER: u8 = 0;
@@ -43,9 +43,9 @@ pub fn attributes(set: Set, family: Family) -> Vec<SetAttribute> {
             notes.extend(note(NOTE_VALUE_TYPEOF, &type_of(value, family)));
         }
     }
-    if set == Set::Pins {
+    if set == Set::Affinity {
         flags |= SetFlags::Timeout | SetFlags::Eval;
-        attributes.push(SetAttribute::Description(vec![SetDescription::Size(MAX_PINS)]));
+        attributes.push(SetAttribute::Description(vec![SetDescription::Size(MAX_AFFINITY_ENTRIES)]));
     } else if set == Set::Ranges {
         flags |= SetFlags::Interval | SetFlags::Concat;
         let width = |field: &Field| DefaultNla::new(1, field.width(family).to_be_bytes().to_vec());

@@ -39,8 +39,8 @@ pub enum Key {
     Member(Tag, Protocol),
     MemberNumber(Tag, Peer),
     Timeout(Tag),
-    /// No element, but the chain that pins for this many seconds. It comes and goes like one.
-    PinChain(u32),
+    /// No element, but the chain that writes affinity entries for this many seconds. It comes and goes like one.
+    AffinityChain(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +48,7 @@ pub enum Value {
     None,
     Tag(Tag),
     Peer(Peer),
-    PinChain(u32),
+    AffinityChain(u32),
 }
 
 pub type Elements = HashMap<Key, Value>;
@@ -81,13 +81,13 @@ impl Key {
             Self::Member(..) => Set::Members,
             Self::MemberNumber(..) => Set::MemberNumbers,
             Self::Timeout(_) => Set::Timeouts,
-            Self::PinChain(_) => return None,
+            Self::AffinityChain(_) => return None,
         })
     }
 
     /// Whether several Service ports may want it.
     pub fn is_shared(self) -> bool {
-        matches!(self, Self::ClusterIp(_) | Self::Hairpin(_) | Self::PinChain(_))
+        matches!(self, Self::ClusterIp(_) | Self::Hairpin(_) | Self::AffinityChain(_))
     }
 
     /// The key, and for an interval its end.
@@ -104,7 +104,7 @@ impl Key {
             Self::Hairpin(ip) => bytes.ip(ip).ip(ip),
             Self::Member(tag, protocol) => bytes.number(tag.0).protocol(protocol),
             Self::MemberNumber(tag, Peer(ip, port)) => bytes.number(tag.0).ip(ip).port(port),
-            Self::PinChain(_) => bytes,
+            Self::AffinityChain(_) => bytes,
             // Intervals compare as big-endian. This one covers the port's tag whatever its flags.
             Self::Range(tag, range) => {
                 let end = Bytes::default().number(tag.with(!Tag::PORT).0.to_be()).ip(range.broadcast());
@@ -136,7 +136,7 @@ impl Key {
                 let length = same_bits.sum::<u32>().try_into().ok()?;
                 Self::Range(tag.port(), IpNet::new(bytes.ip()?, length).ok()?)
             }
-            Set::Pins => return None,
+            Set::Affinity => return None,
         };
         let (again, end_again) = decoded.encode();
         (decoded.set() == Some(set) && again == key && end_again.as_deref() == end).then_some(decoded)
@@ -149,7 +149,7 @@ impl Value {
         match self {
             Self::Tag(tag) => Some(Bytes::default().number(tag.0).0),
             Self::Peer(Peer(ip, port)) => Some(Bytes::default().ip(ip).port(port).0),
-            Self::None | Self::PinChain(_) => None,
+            Self::None | Self::AffinityChain(_) => None,
         }
     }
 
@@ -159,13 +159,13 @@ impl Value {
     }
 }
 
-pub fn pin_chain_name(seconds: u32) -> String {
+pub fn affinity_chain_name(seconds: u32) -> String {
     format!("pin_for_{seconds}s")
 }
 
-pub fn pin_chain_seconds(name: &str) -> Option<u32> {
+pub fn affinity_chain_seconds(name: &str) -> Option<u32> {
     let seconds = name.strip_prefix("pin_for_")?.strip_suffix('s')?.parse().ok()?;
-    (pin_chain_name(seconds) == name).then_some(seconds)
+    (affinity_chain_name(seconds) == name).then_some(seconds)
 }
 
 pub fn octets(ip: IpAddr) -> Vec<u8> {

@@ -18,7 +18,7 @@ use crate::error::Error;
 use crate::kernel::netlink::Netlink;
 
 pub const TABLE: &str = "portolan";
-/// The table's comment. It changes when the sets do, and a table with another one is replaced, not adopted.
+/// The table's comment. It changes when the sets do, and a table with another one is replaced whole.
 pub const LAYOUT: &str = "Portolan's Services, layout 1";
 /// Asked for, and granted in full to root. A larger load is split into several transactions.
 const MAX_TRANSACTION: usize = 64 << 20;

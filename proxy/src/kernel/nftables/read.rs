@@ -8,7 +8,7 @@ use netlink_packet_netfilter::nftables::{
 };
 use portolan_common::model::Family;
 
-use super::element::{Elements, Key, Value, pin_chain_seconds};
+use super::element::{Elements, Key, Value, affinity_chain_seconds};
 use super::sets::Set;
 use super::tag::Tag;
 use super::{LAYOUT, TABLE, declare};
@@ -64,7 +64,7 @@ pub fn table(netlink: &mut Netlink, family: Family) -> io::Result<Found> {
         }
     })?;
     let mut elements = Elements::default();
-    for set in Set::all().filter(|set| *set != Set::Pins) {
+    for set in Set::all().filter(|set| *set != Set::Affinity) {
         match elements_of(netlink, family, set) {
             Ok(Some(found)) => elements.extend(found),
             Ok(None) => return Ok(Found::Unusable),
@@ -128,7 +128,7 @@ fn decode(set: Set, family: Family, element: Attributes<'_>) -> Option<(Key, Val
     let value = match (element.nested(DATA), plain(DATA)) {
         (None, _) => Value::None,
         (_, Some(bytes)) => Value::decode(family, bytes)?,
-        (Some(data), None) => Value::PinChain(pin_chain_seconds(data.nested(VERDICT)?.text(CHAIN)?)?),
+        (Some(data), None) => Value::AffinityChain(affinity_chain_seconds(data.nested(VERDICT)?.text(CHAIN)?)?),
     };
     Some((Key::decode(set, family, plain(KEY)?, plain(KEY_END))?, value))
 }

@@ -201,15 +201,15 @@ impl Rule {
             .other("ct", [number(2, libc::NFT_CT_ZONE as u32), original, number(4, FIRST)])
     }
 
-    /// Pins the client to the member in the tag, or renews its pin.
-    pub fn pin(self, seconds: u32) -> Self {
+    /// Sets the client's affinity entry to the member in the tag, or renews it.
+    pub fn keep_affinity(self, seconds: u32) -> Self {
         let timeout = DefaultNla::new(6, (u64::from(seconds) * 1000).to_be_bytes().to_vec());
-        self.edit_pins(libc::NFT_DYNSET_OP_UPDATE as u32, &[Field::Source, Field::PortTag], Some(timeout))
+        self.edit_affinity(libc::NFT_DYNSET_OP_UPDATE as u32, &[Field::Source, Field::PortTag], Some(timeout))
     }
 
-    pub fn unpin(self) -> Self {
+    pub fn forget_affinity(self) -> Self {
         const NFT_DYNSET_OP_DELETE: u32 = 2;
-        self.edit_pins(NFT_DYNSET_OP_DELETE, Set::Pins.key(), None)
+        self.edit_affinity(NFT_DYNSET_OP_DELETE, Set::Affinity.key(), None)
     }
 }
 
@@ -380,10 +380,12 @@ impl Rule {
         self.other("nat", [kind, number(2, family as u32), number(3, FIRST), number(5, port_register)])
     }
 
-    fn edit_pins(self, operation: u32, key: &[Field], timeout: Option<DefaultNla>) -> Self {
-        let name = DefaultNla::new(1, format!("{}\0", Set::Pins).into_bytes());
+    fn edit_affinity(self, operation: u32, key: &[Field], timeout: Option<DefaultNla>) -> Self {
+        let name = DefaultNla::new(1, format!("{}\0", Set::Affinity).into_bytes());
         let attributes = [name, number(3, operation), number(4, FIRST), number(5, SECOND_OPERAND)];
-        self.key(Set::Pins, key).load(Field::Tag, SECOND_OPERAND).other("dynset", attributes.into_iter().chain(timeout))
+        self.key(Set::Affinity, key)
+            .load(Field::Tag, SECOND_OPERAND)
+            .other("dynset", attributes.into_iter().chain(timeout))
     }
 
     fn verdict(self, code: Verdict, chain: Option<&str>) -> Self {

@@ -6,8 +6,8 @@ use super::rule::Field::{self, Destination, Port, Protocol, Random, Source, Tag}
 
 /// Lists of up to 2^16 backends, which is as many as a slot number of `u16` can count.
 pub const MAX_SIZE_CLASS: u8 = 16;
-/// With the map full, new clients are balanced but not pinned.
-pub const MAX_PINS: u32 = 262_144;
+/// With the map full, new clients are balanced, and get no affinity entry.
+pub const MAX_AFFINITY_ENTRIES: u32 = 262_144;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Set {
@@ -25,10 +25,10 @@ pub enum Set {
     /// With affinity, each backend has a number that outlasts moves between slots.
     Members,
     MemberNumbers,
-    /// The chain that pins for the port's timeout.
+    /// The chain that writes affinity entries with the port's timeout.
     Timeouts,
-    /// The member that each client is pinned to. Only packets write it.
-    Pins,
+    /// The affinity entries: each client's member. Only packets write it.
+    Affinity,
 }
 
 pub enum Values {
@@ -41,7 +41,7 @@ impl Set {
     pub fn all() -> impl Iterator<Item = Self> {
         [Self::Frontends, Self::NodePorts, Self::ClusterIps, Self::Backends, Self::Elsewhere, Self::Ranges]
             .into_iter()
-            .chain([Self::Hairpin, Self::Members, Self::MemberNumbers, Self::Timeouts, Self::Pins])
+            .chain([Self::Hairpin, Self::Members, Self::MemberNumbers, Self::Timeouts, Self::Affinity])
             .chain((0..=MAX_SIZE_CLASS).map(Self::Size))
     }
 
@@ -56,13 +56,13 @@ impl Set {
             Self::Hairpin => &[Source, Destination],
             Self::Members => &[Tag, Protocol],
             Self::MemberNumbers => &[Tag, Destination, Port],
-            Self::Pins => &[Source, Tag],
+            Self::Affinity => &[Source, Tag],
         }
     }
 
     pub fn values(self) -> Values {
         match self {
-            Self::Frontends | Self::NodePorts | Self::MemberNumbers | Self::Pins => Values::Fields(&[Tag]),
+            Self::Frontends | Self::NodePorts | Self::MemberNumbers | Self::Affinity => Values::Fields(&[Tag]),
             Self::Backends | Self::Members => Values::Fields(&[Destination, Port]),
             Self::Timeouts => Values::Verdict,
             Self::ClusterIps | Self::Size(_) | Self::Elsewhere | Self::Ranges | Self::Hairpin => Values::None,
@@ -84,7 +84,8 @@ impl fmt::Display for Set {
             Self::Members => "members",
             Self::MemberNumbers => "member_numbers",
             Self::Timeouts => "timeouts",
-            Self::Pins => "pins",
+            // Layout 1 fixes this name.
+            Self::Affinity => "pins",
         })
     }
 }

@@ -1,7 +1,7 @@
 //! The number that a packet carries through our chains. It rides in `meta priority`, used as a scratch register.
 //!
 //! Bits 31 to 14 number the Service port, and bit 13 picks its Local list. The low bits are flags in a frontend's
-//! value, and the number of a member in a pin.
+//! value, and the number of a member in an affinity entry.
 
 use portolan_common::model::TrafficPolicy;
 

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use portolan_common::model::Family;
 
 use super::declare;
-use super::element::{Edit, Key, Value, pin_chain_name};
+use super::element::{Edit, Key, Value, affinity_chain_name};
 use super::rule::{Chain, verdict};
 use super::sets::Set;
 use crate::error::Error;
@@ -122,8 +122,8 @@ impl Transaction {
         self.push(NfTablesMessage::DeleteChain(ChainMessage { attributes }), 0, format!("delete chain {name:?}"));
     }
 
-    /// `pin_chain` makes the chain for an affinity timeout, in seconds.
-    pub fn edit(&mut self, edits: &[Edit], pin_chain: impl Fn(u32) -> Chain) {
+    /// `affinity_chain` makes the chain for an affinity timeout, in seconds.
+    pub fn edit(&mut self, edits: &[Edit], affinity_chain: impl Fn(u32) -> Chain) {
         let mut by_set: BTreeMap<Option<Set>, Vec<&Edit>> = BTreeMap::new();
         for edit in edits {
             by_set.entry(edit.key().set()).or_default().push(edit);
@@ -131,8 +131,8 @@ impl Transaction {
         // Elements jump to chains, so those come first and go last.
         let chain_edits = by_set.remove(&None).unwrap_or_default();
         for edit in &chain_edits {
-            if let Edit::Add(Key::PinChain(seconds), _) = edit {
-                self.add_chains(vec![pin_chain(*seconds)]);
+            if let Edit::Add(Key::AffinityChain(seconds), _) = edit {
+                self.add_chains(vec![affinity_chain(*seconds)]);
             }
         }
         for (set, edits) in by_set.into_iter().filter_map(|(set, edits)| Some((set?, edits))) {
@@ -145,8 +145,8 @@ impl Transaction {
             self.elements(set, true, new);
         }
         for edit in chain_edits {
-            if let Edit::Delete(Key::PinChain(seconds)) = edit {
-                self.delete_chain(&pin_chain_name(*seconds));
+            if let Edit::Delete(Key::AffinityChain(seconds)) = edit {
+                self.delete_chain(&affinity_chain_name(*seconds));
             }
         }
     }
@@ -210,7 +210,7 @@ pub fn element(key: Key, value: Value) -> ListAttribute<SetElementAttribute> {
     const NFTA_DATA_VALUE: u16 = 1;
     let (key, end) = key.encode();
     let value = match value {
-        Value::PinChain(seconds) => Some(verdict(Verdict::Jump, Some(&pin_chain_name(seconds)))),
+        Value::AffinityChain(seconds) => Some(verdict(Verdict::Jump, Some(&affinity_chain_name(seconds)))),
         value => value.encode().map(DataAttribute::Value),
     };
     let end = end.map(|end| SetElementAttribute::KeyEnd(vec![DefaultNla::new(NFTA_DATA_VALUE, end)]));

@@ -15,14 +15,14 @@ use crate::kernel::ipvs::{Kernel, Settings};
 use crate::kernel::routes::{FrontendRoutes, HostAddresses, Owner, Reach};
 use crate::plan::{Address, Change, Frontend, FrontendKind, Host, Plan, Plans};
 
-/// How long one round of upkeep may keep changes waiting.
+/// How long one round of periodic work may keep changes waiting.
 const REAPING_TIME: Duration = Duration::from_millis(5);
 
 pub(super) struct Frontends {
     config: IpvsConfig,
     servers: Servers,
     routes: FrontendRoutes,
-    /// `None` unless the last write worked, since upkeep must not build on half of one.
+    /// `None` unless the last write worked, since periodic work must not build on half of one.
     host: Option<Host>,
     addresses: HostAddresses,
     /// By the address of each frontend.
@@ -47,7 +47,7 @@ impl Frontends {
     }
 
     /// `write_table` is called at the right point, as it is by [`Self::apply`].
-    pub fn adopt(
+    pub fn full_sync(
         &mut self,
         host: &Host,
         plans: &Plans,
@@ -71,7 +71,11 @@ impl Frontends {
         Ok(())
     }
 
-    pub fn apply(&mut self, changes: &[Change], write_table: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
+    pub fn partial_sync(
+        &mut self,
+        changes: &[Change],
+        write_table: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let host = self.host.take();
         let old = frontends(changes.iter().flat_map(|change| &change.old));
         for (_, frontend) in old.clone() {
@@ -115,7 +119,7 @@ impl Frontends {
         let Some(host) = self.host.clone() else { return Ok(()) };
         if HostAddresses::read(&host)? != self.addresses {
             let plans: Plans = self.plans.values().map(|plan| (plan.address, plan.clone())).collect();
-            return self.adopt(&host, &plans, || Ok(())).inspect_err(|_| {
+            return self.full_sync(&host, &plans, || Ok(())).inspect_err(|_| {
                 // Nobody else knows of this failure, so the next round must try again.
                 self.plans = frontends(plans.values()).map(|(plan, it)| (it.address, plan.clone())).collect();
                 (self.host, self.addresses) = (Some(host.clone()), HostAddresses::default());

@@ -21,7 +21,7 @@ use crate::kernel::ipvs::Kernel;
 use crate::kernel::routes::{FrontendRoutes, KUBE_IPVS_LINK, Owner};
 use crate::kernel::{Drift, ipvs_link, sysctl};
 use crate::modes::nftables::Nftables;
-use crate::modes::{Dataplane, upkeep};
+use crate::modes::{Dataplane, periodic};
 use crate::plan::{Address, Change, Host, Plan, Plans};
 
 /// Without it nothing is masqueraded, and replies are lost.
@@ -48,7 +48,7 @@ impl Ipvs {
         let scheduler = config.ipvs.scheduler;
         kernel.try_scheduler(scheduler).map_err(lacking(&format!("the IPVS scheduler ip_vs_{scheduler}")))?;
         let table = Nftables::with_ruleset(host, ruleset::chains)?;
-        let frontends = upkeep::every_second(Frontends::new(kernel, &config.ipvs)?, Frontends::maintain)?;
+        let frontends = periodic::every_second(Frontends::new(kernel, &config.ipvs)?, Frontends::maintain)?;
         Ok(Self { strict_arp: config.ipvs.strict_arp, table, frontends })
     }
 
@@ -64,7 +64,8 @@ impl Ipvs {
         if plan.scheduler.is_none() {
             return;
         }
-        let overruled = || needs_shared_pins(plan).then(|| "nftables keeps one pin for all its frontends".into());
+        let overruled =
+            || needs_shared_affinity(plan).then(|| "nftables keeps one affinity entry for all its frontends".into());
         if let Some(fault) = self.frontends.lock().scheduler_fault(plan).or_else(overruled) {
             tracing::warn!("Service {}: its scheduler is not used for {}: {fault}", plan.service, plan.address);
         }
@@ -72,22 +73,22 @@ impl Ipvs {
 }
 
 impl Dataplane for Ipvs {
-    fn adopt(&mut self, host: &Host, plans: &Plans) -> Result<(), Error> {
+    fn full_sync(&mut self, host: &Host, plans: &Plans) -> Result<(), Error> {
         self.prepare_kernel()?;
         let table_plans = plans.iter().map(|(address, plan)| (*address, for_table(plan))).collect();
-        self.frontends.lock().adopt(host, plans, || self.table.adopt(host, &table_plans))?;
+        self.frontends.lock().full_sync(host, plans, || self.table.full_sync(host, &table_plans))?;
         plans.values().for_each(|plan| self.warn_about_scheduler(plan));
         Ok(())
     }
 
-    fn apply(&mut self, changes: &[Change]) -> Result<(), Error> {
+    fn partial_sync(&mut self, changes: &[Change]) -> Result<(), Error> {
         let convert = |it: &Change| Change { old: it.old.as_ref().map(for_table), new: it.new.as_ref().map(for_table) };
         let table_changes: Vec<_> = changes.iter().map(convert).collect();
-        self.frontends.lock().apply(changes, || self.table.apply(&table_changes))?;
+        self.frontends.lock().partial_sync(changes, || self.table.partial_sync(&table_changes))?;
         for Change { old, new } in changes {
             let is_news = |new: &&Arc<Plan>| {
                 old.as_ref().is_none_or(|old| {
-                    old.scheduler != new.scheduler || needs_shared_pins(old) != needs_shared_pins(new)
+                    old.scheduler != new.scheduler || needs_shared_affinity(old) != needs_shared_affinity(new)
                 })
             };
             new.iter().filter(is_news).for_each(|plan| self.warn_about_scheduler(plan));
@@ -129,14 +130,14 @@ fn tune(strict_arp: bool) -> Result<(), Error> {
     Ok(())
 }
 
-/// IPVS pins a client for each virtual server apart.
-fn needs_shared_pins(plan: &Plan) -> bool {
+/// IPVS keeps a client's affinity for each virtual server apart.
+fn needs_shared_affinity(plan: &Plan) -> bool {
     plan.affinity.is_some() && plan.frontends.len() > 1
 }
 
 /// The table balances a plan with affinity by itself, so it is told of affinity only where IPVS would not do.
 fn for_table(plan: &Arc<Plan>) -> Arc<Plan> {
-    if plan.affinity.is_none() || needs_shared_pins(plan) {
+    if plan.affinity.is_none() || needs_shared_affinity(plan) {
         return plan.clone();
     }
     Arc::new(Plan { affinity: None, ..Plan::clone(plan) })

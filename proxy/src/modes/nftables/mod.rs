@@ -15,7 +15,7 @@ use self::layout::Layout;
 use crate::error::Error;
 use crate::kernel::Drift;
 use crate::kernel::netlink::Netlink;
-use crate::kernel::nftables::element::{Edit, Elements, Key, pin_chain_seconds};
+use crate::kernel::nftables::element::{Edit, Elements, Key, affinity_chain_seconds};
 use crate::kernel::nftables::monitor::{self, Monitor};
 use crate::kernel::nftables::read::{self, Found};
 use crate::kernel::nftables::rule::Chain;
@@ -56,13 +56,13 @@ impl Nftables {
         trial.add_table(LAYOUT, false);
         trial.add_sets();
         trial.add_chains(ruleset(host, family));
-        trial.add_chains(vec![ruleset::pin_chain(family, 1)]);
+        trial.add_chains(vec![ruleset::affinity_chain(family, 1)]);
         trial.check(&mut netlink)?;
         let (host, layouts, withdrawn, monitor) = Default::default();
         Ok(Self { netlink, room, ruleset, host, layouts, withdrawn, monitor, unobserved: false })
     }
 
-    fn adopt_family(&mut self, host: &Host, family: Family, plans: &[&Arc<Plan>]) -> Result<(), Error> {
+    fn full_sync_family(&mut self, host: &Host, family: Family, plans: &[&Arc<Plan>]) -> Result<(), Error> {
         let found = read::table(&mut self.netlink, family);
         let unused = plans.is_empty() && !host.service_cidrs.iter().any(|range| Family::of(range.addr()) == family);
         match found.map_err(Error::when(format!("cannot read {family} table {TABLE}")))? {
@@ -95,12 +95,12 @@ impl Nftables {
     ) -> Result<(), Error> {
         let family = transaction.family();
         let chains = (self.ruleset)(host, family);
-        let (layout, mut edits) = Layout::adopt(held, plans.iter().copied());
+        let (layout, mut edits) = Layout::from_kernel(held, plans.iter().copied());
         transaction.add_table(LAYOUT, false);
         transaction.add_sets();
         transaction.delete_all_rules();
         for name in held_chains.iter().filter(|name| !chains.iter().any(|chain| chain.name == **name)) {
-            match pin_chain_seconds(name).map(Key::PinChain) {
+            match affinity_chain_seconds(name).map(Key::AffinityChain) {
                 Some(key) if layout.shares(key) => {}
                 Some(key) => edits.push(Edit::Delete(key)),
                 None => transaction.delete_chain(name),
@@ -125,7 +125,7 @@ impl Nftables {
                 room.checked_sub(bytes).map(|left| room = left).is_some()
             };
             let (now, later) = edits.split_at(edits.iter().take_while(fits).count().max(edits.len().min(1)));
-            transaction.edit(now, |seconds| ruleset::pin_chain(family, seconds));
+            transaction.edit(now, |seconds| ruleset::affinity_chain(family, seconds));
             transaction.commit(&mut self.netlink)?;
             tracing::debug!(edits = now.len(), "committed to the {family} table");
             if later.is_empty() {
@@ -137,13 +137,13 @@ impl Nftables {
 }
 
 impl Dataplane for Nftables {
-    fn adopt(&mut self, host: &Host, plans: &Plans) -> Result<(), Error> {
+    fn full_sync(&mut self, host: &Host, plans: &Plans) -> Result<(), Error> {
         self.layouts.clear();
         self.host = Some(host.clone());
         let before = monitor::foreign_commits(&mut self.netlink);
         let outcomes = Family::ALL.map(|family| {
             let plans: Vec<_> = plans.values().filter(|plan| plan.family() == family).collect();
-            self.adopt_family(host, family, &plans)
+            self.full_sync_family(host, family, &plans)
         });
         outcomes.into_iter().collect::<Result<(), _>>()?;
         if self.monitor.is_none() {
@@ -164,7 +164,7 @@ impl Dataplane for Nftables {
         read::backends(&mut self.netlink, frontend).map_err(Error::when(format!("cannot read table {TABLE}")))
     }
 
-    fn apply(&mut self, changes: &[Change]) -> Result<(), Error> {
+    fn partial_sync(&mut self, changes: &[Change]) -> Result<(), Error> {
         for family in Family::ALL {
             let of_family = |plan: &&Arc<Plan>| plan.family() == family;
             let old = changes.iter().filter_map(|change| change.old.as_ref()).filter(of_family);
@@ -175,7 +175,7 @@ impl Dataplane for Nftables {
                     self.write(Transaction::new(family, TABLE), &edits)?;
                 }
             } else if let Some(host) = self.host.clone().filter(|_| !new.is_empty()) {
-                self.adopt_family(&host, family, &new)?;
+                self.full_sync_family(&host, family, &new)?;
             }
         }
         Ok(())

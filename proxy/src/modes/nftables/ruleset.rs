@@ -7,7 +7,7 @@ use netlink_packet_netfilter::nftables::InetHookNumber::{Forward, LocalOut, Post
 use portolan_common::model::Family;
 
 use crate::kernel::nftables::TRANSLATE_PRIORITY;
-use crate::kernel::nftables::element::pin_chain_name;
+use crate::kernel::nftables::element::affinity_chain_name;
 use crate::kernel::nftables::rule::{CT_STATE_NEW, CT_STATUS_CONFIRMED, CT_STATUS_DNAT, Chain, Field, Rule};
 use crate::kernel::nftables::sets::{MAX_SIZE_CLASS, Set};
 use crate::kernel::nftables::tag::Tag;
@@ -21,7 +21,13 @@ const DRAWS: usize = 16;
 pub fn chains(host: &Host, family: Family) -> Vec<Chain> {
     let rules = Rules { host, family };
     let mut chains: Vec<_> = (1..=MAX_SIZE_CLASS).flat_map(|class| rules.pick(class)).collect();
-    chains.extend([rules.pinned(false), rules.pinned(true), rules.service(), rules.lookup(), rules.remember()]);
+    chains.extend([
+        rules.follow_affinity(false),
+        rules.follow_affinity(true),
+        rules.service(),
+        rules.lookup(),
+        rules.remember(),
+    ]);
     for (name, hook) in [("prerouting", PreRouting), ("output", LocalOut)] {
         let translate = Chain::new(format!("translate_{name}"), [rules.rule().jump("lookup")]);
         let first_translated = rules.rule().bits(Field::CtStatus, CT_STATUS_DNAT | CT_STATUS_CONFIRMED, CT_STATUS_DNAT);
@@ -37,9 +43,9 @@ pub fn chains(host: &Host, family: Family) -> Vec<Chain> {
     chains
 }
 
-/// Pins a client to the member that its new flow was translated to.
-pub fn pin_chain(family: Family, seconds: u32) -> Chain {
-    Chain::new(pin_chain_name(seconds), [Rule::new(family).tag_from(Set::MemberNumbers).pin(seconds)])
+/// Writes an affinity entry for the member that a new flow was translated to.
+pub fn affinity_chain(family: Family, seconds: u32) -> Chain {
+    Chain::new(affinity_chain_name(seconds), [Rule::new(family).tag_from(Set::MemberNumbers).keep_affinity(seconds)])
 }
 
 pub struct Rules<'a> {
@@ -116,12 +122,12 @@ impl Rules<'_> {
         rule.dnat_from(Set::Backends, &[Field::Tag, Field::Protocol, Field::Random(1 << class)])
     }
 
-    /// Follows a pin if its member is in the list in use, and otherwise forgets it. So the daemon never touches pins.
-    fn pinned(&self, local: bool) -> Chain {
+    /// Follows an affinity entry if its member is in the list in use, or else deletes it. So the daemon never has to.
+    fn follow_affinity(&self, local: bool) -> Chain {
         let in_list = |rule: Rule| if local { rule.add_to_tag(Tag::LOCAL) } else { rule };
         let port = self.rule().keep_tag(Tag::PORT);
-        let follow = in_list(port.clone().tag_from(Set::Pins)).dnat_from(Set::Members, Set::Members.key());
-        let mut rules = vec![follow, port.unpin()];
+        let follow = in_list(port.clone().tag_from(Set::Affinity)).dnat_from(Set::Members, Set::Members.key());
+        let mut rules = vec![follow, port.forget_affinity()];
         rules.extend(local.then(|| in_list(self.rule())));
         Chain::new(if local { "pinned_local" } else { "pinned_cluster" }, rules)
     }

@@ -9,44 +9,44 @@ use foldhash::fast::RandomState;
 
 use crate::plan::{Address, Backend, Plan};
 
-/// Beyond this, new clients go unpinned.
-const MAX_PINS: usize = 262_144;
+/// Beyond this, new clients get no affinity entry.
+const MAX_AFFINITY_ENTRIES: usize = 262_144;
 
 #[derive(Default)]
-pub(super) struct Pins {
-    /// By the plan's address, so that one pin serves all its frontends.
-    pins: DashMap<(Address, IpAddr), Pin, RandomState>,
+pub(super) struct Affinity {
+    /// By the plan's address, so that one entry serves all its frontends.
+    entries: DashMap<(Address, IpAddr), AffinityEntry, RandomState>,
     /// Asking the map would lock all of it.
     count: AtomicUsize,
 }
 
-struct Pin {
+struct AffinityEntry {
     backend: SocketAddr,
     expires: Instant,
 }
 
-impl Pins {
-    /// The position in `backends`, which is sorted and not empty, for a new flow. It pins the client there.
+impl Affinity {
+    /// The position in `backends`, which is sorted and not empty, for a new flow. The client then stays there.
     pub fn choose(&self, plan: &Plan, backends: &[Backend], client: IpAddr) -> usize {
         let drawn = rand::random_range(..backends.len());
         let Some(seconds) = plan.affinity else { return drawn };
         let now = Instant::now();
-        let pin = |index: usize| Pin {
+        let entry = |index: usize| AffinityEntry {
             backend: backends[index].socket(),
             expires: now + Duration::from_secs(seconds.into()),
         };
-        match self.pins.entry((plan.address, client)) {
+        match self.entries.entry((plan.address, client)) {
             Entry::Occupied(mut held) => {
-                let Pin { backend, expires } = *held.get();
+                let AffinityEntry { backend, expires } = *held.get();
                 let found = backends.binary_search_by_key(&(backend.ip(), backend.port()), |it| (it.ip, it.port));
                 let index = found.ok().filter(|_| now < expires).unwrap_or(drawn);
-                held.insert(pin(index));
+                held.insert(entry(index));
                 index
             }
             Entry::Vacant(free) => {
-                if self.count.load(Ordering::Relaxed) < MAX_PINS {
+                if self.count.load(Ordering::Relaxed) < MAX_AFFINITY_ENTRIES {
                     self.count.fetch_add(1, Ordering::Relaxed);
-                    free.insert(pin(drawn));
+                    free.insert(entry(drawn));
                 }
                 drawn
             }
@@ -55,14 +55,14 @@ impl Pins {
 
     /// The client's own backend failed it, and `backend` took over.
     pub fn moved(&self, plan: &Plan, client: IpAddr, backend: SocketAddr) {
-        if let Some(mut pin) = self.pins.get_mut(&(plan.address, client)) {
-            pin.backend = backend;
+        if let Some(mut entry) = self.entries.get_mut(&(plan.address, client)) {
+            entry.backend = backend;
         }
     }
 
     pub fn expire(&self, now: Instant) {
-        self.pins.retain(|_, pin| {
-            let expired = pin.expires <= now;
+        self.entries.retain(|_, entry| {
+            let expired = entry.expires <= now;
             if expired {
                 self.count.fetch_sub(1, Ordering::Relaxed);
             }

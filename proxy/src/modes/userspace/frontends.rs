@@ -85,13 +85,13 @@ impl Frontends {
         }
     }
 
-    pub fn adopt(&mut self, host: &Host, plans: &Plans) -> Result<(), Error> {
+    pub fn full_sync(&mut self, host: &Host, plans: &Plans) -> Result<(), Error> {
         let addresses = HostAddresses::read(host)?;
         self.host = Some(host.clone());
         self.start_over(addresses, plans.values())
     }
 
-    pub fn apply(&mut self, changes: &[Change]) -> Result<(), Error> {
+    pub fn partial_sync(&mut self, changes: &[Change]) -> Result<(), Error> {
         let old = changes.iter().flat_map(|change| &change.old).flat_map(|plan| &plan.frontends);
         self.replace(old.map(|frontend| frontend.address), changes.iter().flat_map(|change| &change.new))
     }

@@ -23,7 +23,7 @@ use portolan_common::config::{ProxyConfig, UserspaceConfig};
 use crate::error::Error;
 use crate::kernel::Drift;
 use crate::kernel::routes::{FrontendRoutes, Owner};
-use crate::modes::{Dataplane, upkeep};
+use crate::modes::{Dataplane, periodic};
 use crate::plan::{Address, Change, Host, Plans};
 use frontends::{Frontends, Scope};
 
@@ -50,15 +50,15 @@ impl Userspace {
 }
 
 impl Dataplane for Userspace {
-    fn adopt(&mut self, host: &Host, plans: &Plans) -> Result<(), Error> {
+    fn full_sync(&mut self, host: &Host, plans: &Plans) -> Result<(), Error> {
         if self.frontends.is_none() && host.node_ports_on_loopback {
             self.frontends = Some(launch(&self.config, self.scope)?);
         }
-        self.frontends.as_ref().map_or(Ok(()), |frontends| frontends.lock().adopt(host, plans))
+        self.frontends.as_ref().map_or(Ok(()), |frontends| frontends.lock().full_sync(host, plans))
     }
 
-    fn apply(&mut self, changes: &[Change]) -> Result<(), Error> {
-        self.frontends.as_ref().map_or(Ok(()), |frontends| frontends.lock().apply(changes))
+    fn partial_sync(&mut self, changes: &[Change]) -> Result<(), Error> {
+        self.frontends.as_ref().map_or(Ok(()), |frontends| frontends.lock().partial_sync(changes))
     }
 
     fn drift(&mut self) -> Drift {
@@ -78,5 +78,5 @@ pub(crate) fn clean_up() -> Result<(), Error> {
 
 fn launch(config: &UserspaceConfig, scope: Scope) -> Result<Arc<Mutex<Frontends>>, Error> {
     let workers = workers::Workers::start(config).map_err(Error::when("cannot start the userspace proxy"))?;
-    upkeep::every_second(Frontends::new(workers, scope), Frontends::maintain)
+    periodic::every_second(Frontends::new(workers, scope), Frontends::maintain)
 }

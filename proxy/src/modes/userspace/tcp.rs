@@ -60,7 +60,7 @@ async fn connection(client: TcpStream, peer: IpAddr, target: Arc<Target>, shared
 
 async fn dial(target: &Target, client: IpAddr, has_spoken: bool, shared: &Shared) -> Option<TcpStream> {
     let (plan, backends) = (&target.plan, target.backends(client)?);
-    let first = shared.pins.choose(plan, backends, client);
+    let first = shared.affinity.choose(plan, backends, client);
     let attempts = backends.len().min(ATTEMPTS);
     // Neighbours in the list tend to share a node, and so to fail together.
     let stride = backends.len() / attempts;
@@ -69,7 +69,7 @@ async fn dial(target: &Target, client: IpAddr, has_spoken: bool, shared: &Shared
         match connect(backend, has_spoken, shared).await {
             Ok(stream) => {
                 if attempt > 0 {
-                    shared.pins.moved(plan, client, backend);
+                    shared.affinity.moved(plan, client, backend);
                 }
                 return Some(stream);
             }

@@ -98,7 +98,7 @@ async fn begin(
     let (sessions, client) = (&shared.sessions, key.client);
     sessions.sessions.remove(&key);
     let Some(backends) = target.backends(client.ip()) else { return Ok(()) };
-    let backend = backends[shared.pins.choose(&target.plan, backends, client.ip())].socket();
+    let backend = backends[shared.affinity.choose(&target.plan, backends, client.ip())].socket();
     shared.refuse_loop(Address { ip: backend.ip(), protocol: Protocol::Udp, port: backend.port() })?;
 
     let permit = sessions.make_room().await.ok_or_else(|| io::Error::other("there are too many sessions"))?;

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use portolan_common::config::UserspaceConfig;
 use tokio::runtime::Runtime;
 
-use super::affinity::Pins;
+use super::affinity::Affinity;
 use super::budget::{self, Budget, Shares};
 use super::relay::Pipes;
 use super::udp::Sessions;
@@ -29,7 +29,7 @@ pub(super) struct Shared {
     pub budget: Budget,
     pub pipes: Pipes,
     pub sessions: Sessions,
-    pub pins: Pins,
+    pub affinity: Affinity,
     pub listening: DashSet<Address, RandomState>,
     pub connect_timeout: Duration,
     pub overload: Throttle,
@@ -56,7 +56,7 @@ impl Workers {
             budget: Budget::new(&shares),
             pipes: Pipes::new(shares.pipes),
             sessions: Sessions::new(sessions, config.udp_idle_timeout.0),
-            pins: Pins::default(),
+            affinity: Affinity::default(),
             listening: DashSet::default(),
             connect_timeout: config.connect_timeout.0,
             overload: Throttle::default(),
@@ -74,7 +74,7 @@ async fn expire(shared: Arc<Shared>) {
     loop {
         tokio::time::sleep(EXPIRY_PERIOD).await;
         shared.sessions.expire();
-        shared.pins.expire(Instant::now());
+        shared.affinity.expire(Instant::now());
     }
 }
 

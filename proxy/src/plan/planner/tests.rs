@@ -8,7 +8,7 @@ use proptest::sample::select;
 
 use super::*;
 use crate::plan::Backend;
-use crate::plan::sample::{object, objects, seeded};
+use crate::plan::testdata::{object, objects, seeded};
 
 fn planned(view: &View) -> Plans {
     let mut planner = Planner::default();

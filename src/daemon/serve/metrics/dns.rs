@@ -52,7 +52,7 @@ fn as_coredns(page: &mut Page<'_>, stats: &Stats) -> fmt::Result {
     let from = |wanted: &[Source]| stats.sources.iter().filter(|it| wanted.contains(&it.0)).map(|it| it.1).sum::<u64>();
     let (hits, misses) = (from(&[Source::Cache, Source::Stale]), from(&[Source::Upstream]));
     for (name, help, count) in [
-        ("coredns_cache_requests", "Queries for outside names", hits + misses),
+        ("coredns_cache_requests", "Queries for external names", hits + misses),
         ("coredns_cache_hits", "Those that the cache answered", hits),
         ("coredns_cache_misses", "Those that an upstream answered", misses),
         ("coredns_cache_served_stale", "Those that got an expired answer", from(&[Source::Stale])),

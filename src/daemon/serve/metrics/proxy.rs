@@ -6,7 +6,7 @@ use super::page::{Page, one};
 use crate::daemon::state::{CacheState, ProxyState, Published};
 
 pub(super) fn write(page: &mut Page<'_>, published: &Published) -> fmt::Result {
-    let help = "Times that another program changed our rules or routes, and they were mended";
+    let help = "Times that another program changed our rules or routes, and they were repaired";
     page.counter("portolan_drift_repairs", help, one(published.drift_repairs()))?;
     published.proxy.read(|proxy| published.cache.read(|cache| syncs(page, proxy, cache)))
 }

@@ -38,7 +38,7 @@ struct Port {
 
 impl Layout {
     /// Starts from what the kernel holds.
-    pub fn adopt<'a>(held: Elements, plans: impl Iterator<Item = &'a Arc<Plan>>) -> (Self, Vec<Edit>) {
+    pub fn from_kernel<'a>(held: Elements, plans: impl Iterator<Item = &'a Arc<Plan>>) -> (Self, Vec<Edit>) {
         let mut layout = Self::default();
         let edits = layout.reconcile(held, plans);
         (layout, edits)
@@ -108,7 +108,7 @@ impl Layout {
         edits
     }
 
-    /// Goes round, so that the pins of a deleted Service expire before its tag is used again.
+    /// Goes round, so that the affinity entries of a deleted Service expire before its tag is used again.
     fn new_tag(&mut self) -> Option<Tag> {
         (0..Tag::MAX_PORTS).find_map(|_| {
             self.last_number = self.last_number % Tag::MAX_PORTS + 1;
@@ -129,13 +129,13 @@ impl Edit {
     /// frontend leads to comes before it and goes after it. Intervals must not overlap, so old ones go first.
     fn order(&self) -> (u8, Key) {
         let phase = match (matches!(self, Self::Delete(_)), self.key()) {
-            (false, Key::PinChain(_)) => 0,
+            (false, Key::AffinityChain(_)) => 0,
             (true, Key::Range(..)) => 1,
             (false, Key::Frontend(_)) => 3,
             (false, Key::ClusterIp(_)) => 4,
             (false, _) => 2,
             (true, Key::Frontend(_)) => 5,
-            (true, Key::PinChain(_)) => 7,
+            (true, Key::AffinityChain(_)) => 7,
             (true, _) => 6,
         };
         (phase, self.key())
@@ -193,8 +193,8 @@ impl Port {
             }
         }
         if let Some(seconds) = plan.affinity {
-            emit(Key::PinChain(seconds), Value::None);
-            emit(Key::Timeout(tag), Value::PinChain(seconds));
+            emit(Key::AffinityChain(seconds), Value::None);
+            emit(Key::Timeout(tag), Value::AffinityChain(seconds));
             for &(peer, number) in &self.members {
                 emit(Key::MemberNumber(tag, peer), Value::Tag(tag.with(number.into())));
             }
@@ -219,7 +219,7 @@ fn fill_slots(backends: &[Backend], occupant: impl Fn(u16) -> Option<Peer>) -> S
     kept.into_iter().filter_map(|kept| kept.or_else(|| rest.next())).collect()
 }
 
-/// Keeps each backend's number, since pins hold it. Beyond [`Tag::MEMBER`] backends, the rest take no pins.
+/// Keeps each backend's number, since affinity entries hold it. Only the first [`Tag::MEMBER`] backends get one.
 fn number_members(plan: &Plan, tag: Tag, held: &Elements) -> Box<[(Peer, u16)]> {
     const LAST: u16 = Tag::MEMBER as u16;
     let mut peers: Vec<_> = LISTS.iter().flat_map(|policy| list(plan, *policy)).map(Peer::from).collect();

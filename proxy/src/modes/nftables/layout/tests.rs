@@ -9,7 +9,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::plan::Frontend;
 use crate::plan::planner::Planner;
-use crate::plan::sample::{object, seeded};
+use crate::plan::testdata::{object, seeded};
 
 /// Edits as the kernel does: it refuses to add what it has, and to delete what it lacks.
 fn perform(kernel: &mut Elements, edit: Edit) {
@@ -70,9 +70,9 @@ proptest! {
             }
 
             // Nothing is left over, and a restart would write nothing.
-            let (_, from_nothing) = Layout::adopt(Elements::default(), planner.plans().values());
+            let (_, from_nothing) = Layout::from_kernel(Elements::default(), planner.plans().values());
             prop_assert_eq!(kernel.len(), from_nothing.len());
-            prop_assert_eq!(Layout::adopt(kernel.clone(), planner.plans().values()).1, vec![]);
+            prop_assert_eq!(Layout::from_kernel(kernel.clone(), planner.plans().values()).1, vec![]);
             for (key, value) in &kernel {
                 let Some(set) = key.set() else { continue };
                 let (bytes, end) = key.encode();
@@ -103,7 +103,7 @@ fn plan(hosts: impl IntoIterator<Item = u32>, affinity: Option<u32>) -> Arc<Plan
 }
 
 fn edits_between(old: &Arc<Plan>, new: &Arc<Plan>) -> Vec<Edit> {
-    let (mut layout, _) = Layout::adopt(Elements::default(), [old].into_iter());
+    let (mut layout, _) = Layout::from_kernel(Elements::default(), [old].into_iter());
     layout.update([old.address].into_iter(), [new].into_iter())
 }
 
@@ -116,7 +116,7 @@ fn one_backend_of_thousands_costs_an_edit_or_two() {
 }
 
 #[test]
-fn a_new_backend_does_not_inherit_the_pins_of_the_one_that_it_replaces() {
+fn a_new_backend_does_not_inherit_the_clients_of_the_one_that_it_replaces() {
     let edits = edits_between(&plan([1, 2, 3], Some(60)), &plan([1, 2, 4], Some(60)));
     let members: Vec<_> = edits.into_iter().filter(|edit| matches!(edit.key(), Key::Member(..))).collect();
     assert!(matches!(members[..], [Edit::Add(..), Edit::Delete(_)]), "{members:?}");

@@ -1,11 +1,11 @@
-//! Slims an Endpoints object into the slices that its controller would have written.
+//! Decodes an Endpoints object into the slices that its controller would have written.
 
 use std::sync::Arc;
 
 use serde::Deserialize;
 
 use super::slice::{Port, locality, ports};
-use super::{Metadata, Problems, Text, decode, list, text};
+use super::{Metadata, Problems, Text, from_json, list, text};
 use crate::model::{Body, Endpoint, EndpointDetails, Family, Locality, ServiceKey, Slice, is_dns_label};
 
 #[derive(Deserialize)]
@@ -31,12 +31,12 @@ struct Address<'a> {
     node_name: Option<Text<'a>>,
 }
 
-pub(super) fn slim<'a>(
+pub(super) fn decode<'a>(
     json: &'a str,
     node_name: &str,
     problems: &mut Problems,
 ) -> serde_json::Result<(Metadata<'a>, Body)> {
-    let Wire { metadata, subsets } = decode(json)?;
+    let Wire { metadata, subsets } = from_json(json)?;
     // Old leader elections keep their locks in Endpoints that belong to no Service.
     let Some(service) = ServiceKey::new(metadata.namespace(), metadata.name()) else {
         return Ok((metadata, Body::Unused));

@@ -1,4 +1,4 @@
-//! Slims a Service, filling in the defaults that an API server would, since manifests may lack them.
+//! Decodes a Service, filling in the defaults that an API server would, since manifests may lack them.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -98,7 +98,7 @@ message! {
     Ingress<'a> { 1 => ip, 3 => ip_mode }
 }
 
-pub(super) fn slim<'a>(object: Encoded<'a>, problems: &mut Problems) -> serde_json::Result<(Metadata<'a>, Body)> {
+pub(super) fn decode<'a>(object: Encoded<'a>, problems: &mut Problems) -> serde_json::Result<(Metadata<'a>, Body)> {
     let Wire { metadata, spec, status } = object.decode()?;
     let ingress = status.and_then(|status| status.load_balancer?.ingress);
     let spec = service(&metadata, &spec.unwrap_or_default(), list(&ingress), problems);
@@ -180,7 +180,7 @@ fn cluster_ips(spec: &Spec, problems: &mut Problems) -> Option<Target> {
 
 fn ports(spec: &Spec, problems: &mut Problems) -> Box<[ServicePort]> {
     let mut seen = foldhash::HashSet::default();
-    let slim = |wire: &Port| {
+    let decode = |wire: &Port| {
         let (protocol, port) = problems.port(&wire.protocol, wire.port.unwrap_or(0))?;
         if !seen.insert((protocol, port)) {
             problems.note(format_args!("port {port}/{protocol} is listed twice, and the first is served"));
@@ -190,7 +190,7 @@ fn ports(spec: &Spec, problems: &mut Problems) -> Box<[ServicePort]> {
             wire.node_port.filter(|port| *port != 0).and_then(|port| problems.port_number("nodePort", port));
         Some(ServicePort { name: text(&wire.name).unwrap_or_default().into(), protocol, port, node_port })
     };
-    list(&spec.ports).iter().filter_map(slim).collect()
+    list(&spec.ports).iter().filter_map(decode).collect()
 }
 
 fn affinity(spec: &Spec, problems: &mut Problems) -> Option<u32> {

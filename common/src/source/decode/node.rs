@@ -1,10 +1,10 @@
-//! Slims this daemon's Node.
+//! Decodes this daemon's Node.
 
 use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::{Metadata, Problems, Text, decode, list, text};
+use super::{Metadata, Problems, Text, from_json, list, text};
 use crate::model::{Body, Node};
 
 const DELETION_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
@@ -46,12 +46,12 @@ struct Address<'a> {
     address: Option<Text<'a>>,
 }
 
-pub(super) fn slim<'a>(
+pub(super) fn decode<'a>(
     json: &'a str,
     node_name: &str,
     problems: &mut Problems,
 ) -> serde_json::Result<(Metadata<'a>, Body)> {
-    let Wire { metadata, spec, status } = decode(json)?;
+    let Wire { metadata, spec, status } = from_json(json)?;
     if metadata.name() != node_name {
         return Ok((metadata, Body::Unused));
     }

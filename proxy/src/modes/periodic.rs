@@ -17,7 +17,7 @@ pub(crate) fn every_second<T: Send + 'static>(
 ) -> Result<Arc<Mutex<T>>, Error> {
     let state = Arc::new(Mutex::new(state));
     let watched = Arc::downgrade(&state);
-    let keep_up = move || {
+    let repeat = move || {
         let mut failing = false;
         loop {
             thread::sleep(PERIOD);
@@ -29,6 +29,6 @@ pub(crate) fn every_second<T: Send + 'static>(
             failing = outcome.is_err();
         }
     };
-    let started = thread::Builder::new().name("proxy-upkeep".into()).spawn(keep_up);
+    let started = thread::Builder::new().name("proxy-periodic".into()).spawn(repeat);
     started.map(|_| state).map_err(Error::when("cannot start a thread"))
 }

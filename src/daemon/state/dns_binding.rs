@@ -12,7 +12,7 @@ use portolan_proxy::plan::Address;
 const USUAL_SERVICES: [&str; 2] = ["kube-system/kube-dns", "kube-system/coredns"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Place {
+pub struct DnsBinding {
     pub synced: bool,
     pub live: bool,
     pub service: Option<ServiceKey>,
@@ -25,7 +25,7 @@ pub struct Place {
     pub node_addresses: Vec<IpAddr>,
 }
 
-impl Place {
+impl DnsBinding {
     pub fn find(config: &DnsConfig, view: &View) -> Self {
         Self::with_specs(config, view, |key| view.service(key).map(|service| &service.spec))
     }

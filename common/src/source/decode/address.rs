@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use ipnet::IpNet;
 use serde::Deserialize;
 
-use super::{Metadata, Problems, Text, decode, list};
+use super::{Metadata, Problems, Text, from_json, list};
 use crate::model::Body;
 
 /// Old objects may have leading zeros, which are decimal, or an IPv4 address mapped into IPv6.
@@ -60,11 +60,8 @@ struct Spec<'a> {
     cidrs: Option<Vec<Text<'a>>>,
 }
 
-pub(super) fn slim_service_cidr<'a>(
-    json: &'a str,
-    problems: &mut Problems,
-) -> serde_json::Result<(Metadata<'a>, Body)> {
-    let ServiceCidr { metadata, spec } = decode(json)?;
+pub(super) fn service_cidr<'a>(json: &'a str, problems: &mut Problems) -> serde_json::Result<(Metadata<'a>, Body)> {
+    let ServiceCidr { metadata, spec } = from_json(json)?;
     let ranges = problems.ranges("cidr", list(&spec.and_then(|spec| spec.cidrs)));
     Ok((metadata, Body::ServiceCidr(ranges.into())))
 }

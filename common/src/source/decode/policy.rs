@@ -1,4 +1,4 @@
-//! Slims a NetworkPolicy. Few are read, and only at start, so the full Kubernetes type will do.
+//! Decodes a NetworkPolicy. Few are read, and only at start, so the full Kubernetes type will do.
 
 use k8s_openapi::api::networking::v1 as wire;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
@@ -10,7 +10,7 @@ const DNS_PORT: i32 = 53;
 const NAMESPACE_NAME_LABEL: &str = "kubernetes.io/metadata.name";
 
 /// One that cannot be decoded still counts as a policy, with no rules.
-pub(in crate::source) fn slim(json: &str) -> NetworkPolicy {
+pub(in crate::source) fn decode(json: &str) -> NetworkPolicy {
     let metadata = identify(super::Encoded::Json(json)).unwrap_or_default();
     let spec =
         serde_json::from_str::<wire::NetworkPolicy>(json).ok().and_then(|policy| policy.spec).unwrap_or_default();

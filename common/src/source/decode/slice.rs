@@ -1,4 +1,4 @@
-//! Slims an EndpointSlice.
+//! Decodes an EndpointSlice.
 
 use std::sync::Arc;
 
@@ -64,7 +64,7 @@ message! {
     Hint<'a> { 1 => name }
 }
 
-pub(super) fn slim<'a>(
+pub(super) fn decode<'a>(
     object: Encoded<'a>,
     node_name: &str,
     problems: &mut Problems,

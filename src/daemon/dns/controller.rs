@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::daemon::part::Switched;
 use crate::daemon::policies::{PolicySource, confining_policies};
-use crate::daemon::state::{Condition, DnsState, Place, Publisher, Subscriber};
+use crate::daemon::state::{Condition, DnsBinding, DnsState, Publisher, Subscriber};
 use crate::daemon::state_dir::{Decision, StateDir};
 
 /// How often a failure is tried again, and the routes are checked.
@@ -21,7 +21,7 @@ const POLICIES_NAMED: usize = 5;
 
 pub struct Handles<P> {
     pub config: Subscriber<Arc<Config>>,
-    pub place: Subscriber<Place>,
+    pub binding: Subscriber<DnsBinding>,
     pub policies: Arc<P>,
     pub state_dir: StateDir,
     pub state: Publisher<DnsState>,
@@ -31,7 +31,7 @@ pub struct Handles<P> {
 /// The sockets, routes and rules of DNS. Each call blocks, for as long as the kernel takes.
 pub trait Bind: Send + 'static {
     /// Answers on exactly these addresses, as far as it can.
-    fn bind(&mut self, config: &DnsConfig, place: &Place) -> Bound;
+    fn bind(&mut self, config: &DnsConfig, binding: &DnsBinding) -> Bound;
 
     /// Whether an address has lost its route.
     fn has_drifted(&mut self) -> bool;
@@ -48,14 +48,14 @@ pub struct Bound {
     pub is_leaving: bool,
 }
 
-pub struct Keeper<B, P> {
+pub struct DnsController<B, P> {
     handles: Handles<P>,
     frontends: Arc<Mutex<B>>,
     /// Once we have taken the DNS Service over, we keep it until the settings say otherwise.
     decided: bool,
 }
 
-impl<B: Bind, P: PolicySource> Keeper<B, P> {
+impl<B: Bind, P: PolicySource> DnsController<B, P> {
     pub fn new(frontends: B, handles: Handles<P>) -> Self {
         Self { handles, frontends: Arc::new(Mutex::new(frontends)), decided: false }
     }
@@ -69,12 +69,12 @@ impl<B: Bind, P: PolicySource> Keeper<B, P> {
 
     async fn follow(&mut self) -> anyhow::Result<()> {
         loop {
-            let (config, place) = (self.handles.config.get(), self.handles.place.latest());
-            let retry_at = self.bind(config.clone(), place).await?.map(|pause| Instant::now() + pause);
+            let (config, binding) = (self.handles.config.get(), self.handles.binding.latest());
+            let retry_at = self.bind(config.clone(), binding).await?.map(|pause| Instant::now() + pause);
             // New settings are looked for only at a tick, by when the reconciler has worked out what they mean.
-            while timeout(TICK, self.handles.place.changed()).await.is_err() {
+            while timeout(TICK, self.handles.binding.changed()).await.is_err() {
                 if self.blocking(B::has_drifted).await? {
-                    tracing::warn!("a DNS address has lost its route: mending it");
+                    tracing::warn!("a DNS address has lost its route: repairing it");
                     self.handles.state.update(|state| state.drift_repairs += 1);
                     break;
                 }
@@ -87,22 +87,22 @@ impl<B: Bind, P: PolicySource> Keeper<B, P> {
     }
 
     /// Says how soon it must be called again, even if nothing changes.
-    async fn bind(&mut self, config: Arc<Config>, mut place: Place) -> anyhow::Result<Option<Duration>> {
+    async fn bind(&mut self, config: Arc<Config>, mut binding: DnsBinding) -> anyhow::Result<Option<Duration>> {
         let Handles { state, condition, .. } = &self.handles;
         let mut retry = None;
         if config.dns.intercept != Intercept::Auto {
             self.decided = config.dns.intercept == Intercept::Always;
             state.set_field(|state| &mut state.declined, None);
         }
-        if place.synced && !self.decided && !place.addresses.is_empty() {
-            self.decided = self.decide(&place).await;
+        if binding.synced && !self.decided && !binding.addresses.is_empty() {
+            self.decided = self.decide(&binding).await;
             if !self.decided {
-                place.addresses.clear();
+                binding.addresses.clear();
                 retry = Some(POLICY_RETRY);
             }
         }
-        let synced = place.synced;
-        let Bound { addresses, fault, is_leaving } = self.blocking(move |it| it.bind(&config.dns, &place)).await?;
+        let synced = binding.synced;
+        let Bound { addresses, fault, is_leaving } = self.blocking(move |it| it.bind(&config.dns, &binding)).await?;
         state.set_field(|state| &mut state.addresses, addresses);
         match &fault {
             None if synced => condition.met(),
@@ -114,8 +114,8 @@ impl<B: Bind, P: PolicySource> Keeper<B, P> {
     }
 
     /// Whether to take the DNS Service over.
-    async fn decide(&self, place: &Place) -> bool {
-        let objection = self.objection(place).await;
+    async fn decide(&self, binding: &DnsBinding) -> bool {
+        let objection = self.objection(binding).await;
         if self.handles.state.set_field(|state| &mut state.declined, objection.clone())
             && let Some(why) = &objection
         {
@@ -125,9 +125,9 @@ impl<B: Bind, P: PolicySource> Keeper<B, P> {
         objection.is_none()
     }
 
-    async fn objection(&self, place: &Place) -> Option<String> {
+    async fn objection(&self, binding: &DnsBinding) -> Option<String> {
         let decided_before = self.handles.state_dir.recalls(Decision::InterceptDns);
-        if !place.has_pods || (decided_before && !place.live) {
+        if !binding.has_pods || (decided_before && !binding.live) {
             return None;
         }
         let policies = match self.handles.policies.network_policies().await {
@@ -137,13 +137,13 @@ impl<B: Bind, P: PolicySource> Keeper<B, P> {
                 return Some(format!("NetworkPolicies might forbid DNS on the host, and cannot be read: {error}"));
             }
         };
-        let confining = confining_policies(place, &policies);
+        let confining = confining_policies(binding, &policies);
         (!confining.is_empty()).then(|| {
             format!(
                 "{} NetworkPolicies allow port 53 only to pods, such as {}; allow it to {:?} too, with an ipBlock",
                 confining.len(),
                 confining[..confining.len().min(POLICIES_NAMED)].join(", "),
-                place.addresses,
+                binding.addresses,
             )
         })
     }

@@ -11,9 +11,9 @@ use crate::model::{Service, ServiceKey};
 
 /// Numbers the batches that go to the proxy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(u64);
+pub struct Generation(u64);
 
-impl Ticket {
+impl Generation {
     #[must_use]
     pub fn next(self) -> Self {
         Self(self.0 + 1)
@@ -21,7 +21,7 @@ impl Ticket {
 }
 
 #[derive(Default)]
-pub struct Gate {
+pub struct PublishBarrier {
     first_view: FirstView,
     held: HashMap<ServiceKey, Held>,
 }
@@ -43,17 +43,17 @@ struct Held {
 
 #[derive(Clone, Copy)]
 struct Wait {
-    ticket: Ticket,
+    generation: Generation,
     until: Instant,
 }
 
-impl Gate {
+impl PublishBarrier {
     /// How long names wait for a proxy that fails or stalls. After that, a name without a rule beats no name.
     pub const PATIENCE: Duration = Duration::from_secs(1);
 
-    /// Notes the `changes` that led to `latest`, which the batch numbered `ticket` will program.
-    pub fn admit(&mut self, latest: &View, changes: &Changes, ticket: Ticket, now: Instant) {
-        let fresh = Wait { ticket, until: now + Self::PATIENCE };
+    /// Notes the `changes` that led to `latest`, which the batch numbered `generation` will program.
+    pub fn admit(&mut self, latest: &View, changes: &Changes, generation: Generation, now: Instant) {
+        let fresh = Wait { generation, until: now + Self::PATIENCE };
         if matches!(self.first_view, FirstView::Missing) {
             self.first_view = FirstView::Held(fresh);
             return;
@@ -73,9 +73,9 @@ impl Gate {
         }
     }
 
-    /// Releases what the batches up to `ticket` carried. Says whether there was any.
-    pub fn programmed(&mut self, ticket: Ticket) -> bool {
-        self.release(|wait| wait.ticket <= ticket)
+    /// Releases what the batches up to `generation` carried. Says whether there was any.
+    pub fn programmed(&mut self, generation: Generation) -> bool {
+        self.release(|wait| wait.generation <= generation)
     }
 
     /// Releases what has waited too long. Says whether there was any.
@@ -130,79 +130,83 @@ mod tests {
     use crate::model::Kind;
     use crate::source::Manifest;
 
-    struct Writer {
+    struct Reconciler {
         index: Index,
-        gate: Gate,
-        ticket: Ticket,
+        barrier: PublishBarrier,
+        generation: Generation,
         now: Instant,
     }
 
-    impl Writer {
+    impl Reconciler {
         /// With a first view that is not programmed yet.
         fn new() -> Self {
-            let mut writer =
-                Self { index: Index::default(), gate: Gate::default(), ticket: Ticket::default(), now: Instant::now() };
-            Kind::ALL.into_iter().for_each(|kind| writer.index.handle(Event::ListFinished(kind)));
-            writer.set("10.96.0.1", 80);
-            writer
+            let mut reconciler = Self {
+                index: Index::default(),
+                barrier: PublishBarrier::default(),
+                generation: Generation::default(),
+                now: Instant::now(),
+            };
+            Kind::ALL.into_iter().for_each(|kind| reconciler.index.handle(Event::ListFinished(kind)));
+            reconciler.set("10.96.0.1", 80);
+            reconciler
         }
 
-        fn set(&mut self, cluster_ips: &str, port: u16) -> Ticket {
+        fn set(&mut self, cluster_ips: &str, port: u16) -> Generation {
             let yaml = format!(
                 "{{kind: Service, metadata: {{name: web}}, spec: {{clusterIPs: [{cluster_ips}], ports: [{{port: {port}}}]}}}}"
             );
             self.index.handle(Event::Apply(Manifest::parse(&yaml, "").unwrap().objects.remove(0)));
             let changes = self.index.commit(0).unwrap();
-            self.ticket = self.ticket.next();
-            self.gate.admit(self.index.view(), &changes, self.ticket, self.now);
-            self.ticket
+            self.generation = self.generation.next();
+            self.barrier.admit(self.index.view(), &changes, self.generation, self.now);
+            self.generation
         }
 
         fn shown(&self) -> Vec<String> {
-            let view = self.gate.visible(self.index.view());
+            let view = self.barrier.visible(self.index.view());
             cluster_ips(view.service_named(b"default", b"web")).iter().map(IpAddr::to_string).collect()
         }
     }
 
     #[test]
     fn the_first_view_denies_nothing_until_it_is_programmed() {
-        let mut writer = Writer::new();
-        assert!(!writer.gate.visible(writer.index.view()).is_synced());
-        assert!(writer.gate.programmed(writer.ticket));
-        assert_eq!(writer.shown(), ["10.96.0.1"]);
+        let mut reconciler = Reconciler::new();
+        assert!(!reconciler.barrier.visible(reconciler.index.view()).is_synced());
+        assert!(reconciler.barrier.programmed(reconciler.generation));
+        assert_eq!(reconciler.shown(), ["10.96.0.1"]);
     }
 
     #[test]
     fn an_old_address_goes_at_once_and_a_new_one_waits_for_its_own_batch() {
-        let mut writer = Writer::new();
-        writer.gate.programmed(writer.ticket);
-        let first = writer.set("10.96.0.2", 80);
-        assert!(writer.shown().is_empty());
-        let second = writer.set("10.96.0.3", 80);
-        writer.gate.programmed(first);
-        assert!(writer.shown().is_empty());
-        writer.set("10.96.0.3", 81);
-        writer.gate.programmed(second);
-        assert_eq!(writer.shown(), ["10.96.0.3"]);
+        let mut reconciler = Reconciler::new();
+        reconciler.barrier.programmed(reconciler.generation);
+        let first = reconciler.set("10.96.0.2", 80);
+        assert!(reconciler.shown().is_empty());
+        let second = reconciler.set("10.96.0.3", 80);
+        reconciler.barrier.programmed(first);
+        assert!(reconciler.shown().is_empty());
+        reconciler.set("10.96.0.3", 81);
+        reconciler.barrier.programmed(second);
+        assert_eq!(reconciler.shown(), ["10.96.0.3"]);
     }
 
     #[test]
     fn a_second_family_waits_without_hiding_the_first() {
-        let mut writer = Writer::new();
-        writer.gate.programmed(writer.ticket);
-        let ticket = writer.set("10.96.0.1, 'fd00::1'", 80);
-        assert_eq!(writer.shown(), ["10.96.0.1"]);
-        writer.gate.programmed(ticket);
-        assert_eq!(writer.shown(), ["10.96.0.1", "fd00::1"]);
+        let mut reconciler = Reconciler::new();
+        reconciler.barrier.programmed(reconciler.generation);
+        let generation = reconciler.set("10.96.0.1, 'fd00::1'", 80);
+        assert_eq!(reconciler.shown(), ["10.96.0.1"]);
+        reconciler.barrier.programmed(generation);
+        assert_eq!(reconciler.shown(), ["10.96.0.1", "fd00::1"]);
     }
 
     #[test]
     fn names_go_on_when_the_proxy_stalls() {
-        let mut writer = Writer::new();
-        writer.set("10.96.0.2", 80);
-        assert_eq!(writer.gate.deadline(), Some(writer.now + Gate::PATIENCE));
-        assert!(!writer.gate.expire(writer.now + Gate::PATIENCE / 2));
-        assert!(writer.gate.expire(writer.now + Gate::PATIENCE));
-        assert_eq!((writer.shown(), writer.gate.deadline()), (vec!["10.96.0.2".to_owned()], None));
+        let mut reconciler = Reconciler::new();
+        reconciler.set("10.96.0.2", 80);
+        assert_eq!(reconciler.barrier.deadline(), Some(reconciler.now + PublishBarrier::PATIENCE));
+        assert!(!reconciler.barrier.expire(reconciler.now + PublishBarrier::PATIENCE / 2));
+        assert!(reconciler.barrier.expire(reconciler.now + PublishBarrier::PATIENCE));
+        assert_eq!((reconciler.shown(), reconciler.barrier.deadline()), (vec!["10.96.0.2".to_owned()], None));
     }
 }

@@ -1,4 +1,4 @@
-//! Outside names: from the cache, or from what an upstream has just said.
+//! External names: from the cache, or from what an upstream has just said.
 
 use std::sync::Arc;
 
@@ -11,11 +11,11 @@ use crate::wire::{Rcode, Type, flag};
 const STALE_TTL: u32 = 5;
 
 impl Search<'_> {
-    pub(super) fn outside(&mut self, owner: &[u8], name: &[u8], stub: Option<&Arc<Route>>) -> Result<Rcode, Need> {
+    pub(super) fn external(&mut self, owner: &[u8], name: &[u8], stub: Option<&Arc<Route>>) -> Result<Rcode, Need> {
         let Context { settings, now, counters, .. } = self.context;
         let forwarder = &settings.forwarder;
         let Some(route) = stub.or(forwarder.default_route()) else {
-            // Unlike an error, a denial lets every resolver go on with its search list.
+            // Unlike an error, a negative answer lets every resolver go on with its search list.
             return Ok(Rcode::NXDOMAIN);
         };
         if self.query.kind == Type::HINFO && forwarder.catch_loop_probe(name) {

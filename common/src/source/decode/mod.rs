@@ -1,4 +1,4 @@
-//! Slims Kubernetes objects into the model. A bad field costs only that field, and a bad object only that object.
+//! Decodes Kubernetes objects into the model. A bad field costs only that field, and a bad object only that object.
 
 mod address;
 mod endpoints;
@@ -35,7 +35,7 @@ impl<'a> Encoded<'a> {
 
     fn decode<T: Deserialize<'a> + Decode<'a>>(self) -> serde_json::Result<T> {
         match self {
-            Self::Json(json) => decode(json),
+            Self::Json(json) => from_json(json),
             Self::Protobuf(bytes) => T::decode(bytes).map_err(serde::de::Error::custom),
         }
     }
@@ -179,32 +179,32 @@ impl Problems {
     }
 }
 
-/// A slimmed object, and the resource version that it had.
-pub(crate) struct Slimmed {
+/// A decoded object, and the resource version that it had.
+pub(crate) struct Decoded {
     pub object: Object,
     pub resource_version: String,
     /// When the pod or Service changed that made a controller write it.
     pub triggered: Option<SystemTime>,
 }
 
-/// Slims one object for the daemon on `node_name`. It never fails: what cannot be decoded comes back unused, with
+/// Decodes one object for the daemon on `node_name`. It never fails: what cannot be decoded comes back unused, with
 /// its name and the cause.
-pub(crate) fn slim(kind: Kind, object: Encoded<'_>, node_name: &str) -> Slimmed {
+pub(crate) fn decode(kind: Kind, object: Encoded<'_>, node_name: &str) -> Decoded {
     let mut problems = Problems::default();
     let decoded = match kind {
-        Kind::Service => service::slim(object, &mut problems),
-        Kind::EndpointSlice => slice::slim(object, node_name, &mut problems),
-        Kind::Endpoints => endpoints::slim(object.json(), node_name, &mut problems),
+        Kind::Service => service::decode(object, &mut problems),
+        Kind::EndpointSlice => slice::decode(object, node_name, &mut problems),
+        Kind::Endpoints => endpoints::decode(object.json(), node_name, &mut problems),
         Kind::Namespace => identify(object).map(|metadata| (metadata, Body::Namespace)),
-        Kind::Node => node::slim(object.json(), node_name, &mut problems),
-        Kind::ServiceCidr => address::slim_service_cidr(object.json(), &mut problems),
+        Kind::Node => node::decode(object.json(), node_name, &mut problems),
+        Kind::ServiceCidr => address::service_cidr(object.json(), &mut problems),
     };
     let (metadata, body) = decoded.unwrap_or_else(|error| {
         problems.note(format_args!("it is not served, because it cannot be decoded: {}", cause(&error)));
         (identify(object).unwrap_or_default(), Body::Unused)
     });
     let triggered = metadata.annotations.as_ref().and_then(|annotations| text(&annotations.triggered));
-    Slimmed {
+    Decoded {
         triggered: triggered.and_then(|time| humantime::parse_rfc3339(time).ok()),
         resource_version: text(&metadata.resource_version).unwrap_or_default().to_owned(),
         object: Object { id: metadata.id(kind), body, problems: problems.0.into() },
@@ -234,7 +234,7 @@ fn identify(object: Encoded<'_>) -> serde_json::Result<Metadata<'_>> {
 }
 
 /// Decodes an object. Tracking the path is slow, so only a failure is decoded again to name its field.
-fn decode<'a, T: Deserialize<'a>>(json: &'a str) -> serde_json::Result<T> {
+fn from_json<'a, T: Deserialize<'a>>(json: &'a str) -> serde_json::Result<T> {
     serde_json::from_str(json).or_else(|_| {
         serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json))
             .map_err(|error| serde::de::Error::custom(format_args!("{}: {}", error.path(), cause(error.inner()))))
