@@ -92,6 +92,10 @@ fn parse_hosts(path: &Path, text: &str) -> Result<Vec<(Domain, IpAddr)>, String>
         }
     }
     if let Some(first) = faults.first() {
+        // Then it is no hosts file at all, or one that a crash has zeroed.
+        if hosts.is_empty() {
+            return Err(format!("none of its lines can be used: {first:.200}"));
+        }
         tracing::warn!("{}: {first}. Entries left out: {}", path.display(), faults.len());
     }
     Ok(hosts)
@@ -108,6 +112,27 @@ mod tests {
         let hosts = parse_hosts(Path::new("hosts"), text).unwrap();
         let hosts: Vec<_> = hosts.iter().map(|(name, address)| format!("{name} {address}")).collect();
         assert_eq!(hosts, ["a.test 192.0.2.1", "b.test 192.0.2.1", "d.test fe80::1"]);
+    }
+
+    #[test]
+    fn a_latin_1_byte_in_a_comment_costs_no_nameserver() {
+        let written = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&written, b"# g\xe9n\xe9r\xe9\nnameserver 192.0.2.1 # caf\xe9\nnameserver 192.0.2.2\n").unwrap();
+        let mut file = Followed::resolv_conf();
+        file.follow(Some(written.path()));
+        assert_eq!(file.items.iter().map(ToString::to_string).collect::<Vec<_>>(), ["192.0.2.1:53", "192.0.2.2:53"]);
+    }
+
+    #[test]
+    fn a_hosts_file_with_no_usable_line_keeps_its_last_entries() {
+        let written = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&written, "192.0.2.1 a.test\n").unwrap();
+        let mut file = Followed::hosts();
+        file.follow(Some(written.path()));
+        std::fs::write(&written, [0; 64]).unwrap();
+        assert_eq!((file.poll(), file.items.len()), (false, 1));
+        std::fs::write(&written, "# none\n").unwrap();
+        assert_eq!((file.poll(), file.items.len()), (true, 0));
     }
 
     #[test]

@@ -24,8 +24,8 @@ impl Document {
     pub fn parse_all(text: &str) -> Result<Vec<Self>, Fault> {
         // Under YAML 1.1, `mode: off` would be a boolean.
         let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
-        let roots: Vec<Spanned<Node>> = serde_saphyr::from_str_multiple_with_options(text, options)
-            .map_err(|error| Fault::of_file(error.location().map(|at| at.line()), yaml::cause(&error)))?;
+        let roots: Vec<Spanned<Node>> =
+            yaml::documents(text, options).map_err(|error| Fault::of_file(error.line, error.cause))?;
         let document = |root: Spanned<Node>| {
             let mut lines = HashMap::from([(String::new(), root.referenced.line())]);
             Self { value: root.value.flatten("", &mut lines), lines }

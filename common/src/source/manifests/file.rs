@@ -79,8 +79,17 @@ fn documents(text: &str) -> Result<Vec<Value>, ManifestError> {
         max_total_scalar_bytes: usize::MAX,
     };
     let options = serde_saphyr::options! { budget: budget, strict_booleans: true, with_snippet: false };
-    serde_saphyr::from_str_multiple_with_options(text, options).map_err(|error| ManifestError::Syntax {
-        line: error.location().map_or(1, |at| at.line()),
-        cause: yaml::cause(&error),
-    })
+    yaml::documents(text, options)
+        .map_err(|error| ManifestError::Syntax { line: error.line.unwrap_or(1), cause: error.cause })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Manifest;
+
+    #[test]
+    fn a_file_whose_end_a_crash_has_zeroed_is_refused_whole() {
+        let error = Manifest::parse("kind: Namespace\nmetadata: {name: shop}\n\0\0\0", "node1").unwrap_err();
+        assert!(error.to_string().starts_with("line 3: a zero byte"), "{error}");
+    }
 }
