@@ -2,26 +2,25 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http_body_util::Full;
+use http_body_util::{BodyExt, Empty, Full, Limited};
 use hyper::body::Bytes;
 use hyper::header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
 use hyper::service::service_fn;
 use hyper::{Request, StatusCode};
-use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::net::TcpListener;
 use tokio::task::AbortHandle;
 
 /// For each listener. One more ends the oldest, so idle connections cannot keep the kubelet's probe out.
 const MAX_CONNECTIONS: usize = 256;
 const DEADLINE: Duration = Duration::from_secs(10);
 const MAX_REQUEST: usize = 16 << 10;
-const MAX_RESPONSE: u64 = 4 << 20;
+const MAX_RESPONSE: usize = 4 << 20;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub type Response = hyper::Response<Full<Bytes>>;
@@ -66,15 +65,13 @@ pub async fn serve(listener: TcpListener, answer: impl Fn(&str) -> Response + Se
     }
 }
 
-/// The status and body of a page.
-pub async fn get(server: SocketAddr, path: &str) -> io::Result<(u16, String)> {
+/// The status and body of a page, over a connection of its own.
+pub async fn get(server: SocketAddr, path: &str) -> anyhow::Result<(u16, String)> {
+    let client = Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build_http::<Empty<Bytes>>();
     let exchange = async {
-        let mut stream = TcpStream::connect(server).await?;
-        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
-        let mut response = String::new();
-        stream.take(MAX_RESPONSE).read_to_string(&mut response).await.map(|_| response)
+        let (head, body) = client.get(format!("http://{server}{path}").parse()?).await?.into_parts();
+        let body = Limited::new(body, MAX_RESPONSE).collect().await.map_err(anyhow::Error::from_boxed)?;
+        Ok((head.status.as_u16(), String::from_utf8_lossy(&body.to_bytes()).into_owned()))
     };
-    let response = tokio::time::timeout(DEADLINE / 2, exchange).await??;
-    let parts = || Some((response.split(' ').nth(1)?.parse().ok()?, response.split_once("\r\n\r\n")?.1.to_owned()));
-    parts().ok_or_else(|| io::Error::other("the response is not HTTP"))
+    tokio::time::timeout(DEADLINE / 2, exchange).await?
 }
