@@ -178,3 +178,6 @@ impl Leader {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests;

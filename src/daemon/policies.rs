@@ -22,3 +22,35 @@ pub fn confining_policies(binding: &DnsBinding, policies: &[NetworkPolicy]) -> V
         |policy: &&NetworkPolicy| binding.addresses.iter().any(|it| policy.confines_dns_to_pods(namespace, *it));
     policies.iter().filter(confines).map(|policy| policy.name.clone()).collect()
 }
+
+#[cfg(test)]
+pub mod testdata {
+    use parking_lot::Mutex;
+    use portolan_common::model::DnsEgress;
+
+    use super::*;
+
+    #[derive(Clone, Copy)]
+    pub enum Cluster {
+        WithoutPolicies,
+        /// It has `shop/dns-to-pods`, which allows port 53 only to the pods of kube-system.
+        WithConfiningPolicy,
+        Unreachable,
+    }
+
+    /// Stands in for the API server, whose real waits a paused clock would cut short.
+    pub struct Policies(pub Mutex<Cluster>);
+
+    impl PolicySource for Policies {
+        async fn network_policies(&self) -> Result<Vec<NetworkPolicy>, ApiError> {
+            match *self.0.lock() {
+                Cluster::WithoutPolicies => Ok(Vec::new()),
+                Cluster::WithConfiningPolicy => {
+                    let dns_egress = vec![DnsEgress::Pods(Some("kube-system".into()))];
+                    Ok(vec![NetworkPolicy { name: "shop/dns-to-pods".into(), dns_egress }])
+                }
+                Cluster::Unreachable => Err(ApiError::Transport("connection refused".into())),
+            }
+        }
+    }
+}

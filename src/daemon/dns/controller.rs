@@ -154,3 +154,6 @@ impl<B: Bind, P: PolicySource> DnsController<B, P> {
         Ok(tokio::task::spawn_blocking(move || work(&mut frontends)).await?)
     }
 }
+
+#[cfg(test)]
+mod tests;

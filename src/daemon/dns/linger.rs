@@ -31,3 +31,30 @@ impl Linger {
         self.0.values().any(Option::is_some)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    const OLD: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 96, 0, 10));
+    const NEW: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 96, 0, 11));
+
+    #[test]
+    fn an_address_is_left_two_seconds_after_the_last_daemon_stopped_diverting_to_it() {
+        let (mut linger, start) = (Linger::new([OLD]), Instant::now());
+        let mut leaving = |millis, diverted| linger.leaving(&[NEW], || diverted, start + Duration::from_millis(millis));
+        assert_eq!([leaving(0, false), leaving(60_000, true), leaving(61_999, false)], [[OLD]; 3]);
+        assert!(leaving(62_000, false).is_empty() && !linger.is_leaving());
+    }
+
+    #[test]
+    fn an_address_that_is_wanted_again_starts_afresh() {
+        let (mut linger, start) = (Linger::new([OLD]), Instant::now());
+        linger.leaving(&[], || false, start);
+        assert!(linger.is_leaving());
+        assert!(linger.leaving(&[OLD], || false, start + LINGER / 2).is_empty() && !linger.is_leaving());
+        assert_eq!(linger.leaving(&[], || false, start + LINGER), [OLD]);
+    }
+}

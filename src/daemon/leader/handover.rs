@@ -89,3 +89,45 @@ fn receive(socket: BorrowedFd<'_>) -> io::Result<(u8, Vec<OwnedFd>)> {
     });
     Ok((kind[0], descriptors.flatten().collect()))
 }
+
+#[cfg(test)]
+mod tests {
+    use tempfile::TempDir;
+
+    use super::*;
+    use crate::daemon::state_dir::StateDir;
+
+    /// Runs `predecessor` on the connection of a successor, and gives what the successor got.
+    async fn inherit(folder: &TempDir, predecessor: impl AsyncFnOnce(UnixStream)) -> io::Result<usize> {
+        let listener = admin::listen(&folder.path().join(admin::SOCKET)).unwrap();
+        let old = async {
+            let (mut stream, _) = listener.accept().await.unwrap();
+            admin::read_request(&mut stream).await.unwrap();
+            predecessor(stream).await;
+        };
+        let new = async {
+            let Inheritance { lock: _lock, listeners, predecessor } = take_over(folder.path()).await?;
+            assert!(StateDir::is_in_use(folder.path()));
+            predecessor.relieve().await;
+            Ok(listeners.len())
+        };
+        tokio::join!(old, new).1
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn more_listeners_than_fit_one_message_arrive_and_the_lock_goes_with_them() {
+        let folder = TempDir::new().unwrap();
+        let lock = StateDir::open(folder.path()).unwrap().try_lock().unwrap().unwrap();
+        let listeners: Vec<_> = (0..=PER_MESSAGE).map(|_| File::open("/dev/null").unwrap().into()).collect();
+        let inherited = inherit(&folder, async |stream| hand_over(stream, lock, &listeners).await.unwrap()).await;
+        assert_eq!(inherited.unwrap(), PER_MESSAGE + 1);
+        assert!(!StateDir::is_in_use(folder.path()), "the predecessor has kept a copy of the lock");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_handover_that_breaks_off_before_the_lock_gives_the_successor_nothing() {
+        let (folder, listener) = (TempDir::new().unwrap(), File::open("/dev/null").unwrap());
+        let inherited = inherit(&folder, async |stream| send(stream.as_fd(), LISTENERS, &[listener.as_fd()]).unwrap());
+        assert_eq!(inherited.await.unwrap_err().to_string(), "it did not hand over");
+    }
+}

@@ -181,3 +181,6 @@ impl Scheduler<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

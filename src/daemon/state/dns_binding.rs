@@ -67,3 +67,51 @@ impl DnsBinding {
         self.addresses.iter().flat_map(both).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use portolan_common::cache::Event;
+    use portolan_common::config::Config;
+    use portolan_common::model::{Kind, Object};
+    use portolan_common::source::Manifest;
+
+    use super::*;
+
+    fn services(names: &[(&str, &str)]) -> Vec<Object> {
+        let service = |(name, address): &(&str, &str)| {
+            let metadata = format!("{{namespace: kube-system, name: {name}}}");
+            let yaml = format!("{{kind: Service, metadata: {metadata}, spec: {{clusterIP: {address}}}}}");
+            Manifest::parse(&yaml, "node1").unwrap().objects
+        };
+        names.iter().flat_map(service).collect()
+    }
+
+    #[test]
+    fn the_addresses_come_from_the_settings_or_else_from_the_dns_service() {
+        let all = [("kube-dns", "10.96.0.10"), ("coredns", "10.96.0.3"), ("own", "10.96.0.53")];
+        for (settings, cluster, expected) in [
+            ("", &all[..], "[10.96.0.10]"),
+            ("", &all[1..], "[10.96.0.3]"),
+            ("", &all[2..], "[]"),
+            ("service: kube-system/own", &all, "[10.96.0.53]"),
+            ("service: kube-system/own", &all[..2], "[]"),
+            ("addresses: [192.0.2.53]", &all, "[192.0.2.53]"),
+            ("addresses: [192.0.2.53]", &[], "[192.0.2.53]"),
+            ("intercept: never", &all, "[]"),
+            ("enabled: false", &all, "[]"),
+        ] {
+            let config = Config::parse(&format!("dns: {{{settings}}}")).unwrap();
+            let binding = DnsBinding::find(&config.dns, &services(cluster).into_iter().collect());
+            assert_eq!(format!("{:?}", binding.addresses), expected, "{settings:?} with {cluster:?}");
+        }
+    }
+
+    #[test]
+    fn the_address_is_known_as_soon_as_services_are_listed() {
+        let mut index = Index::default();
+        index.handle(Event::Listed(services(&[("kube-dns", "10.96.0.10")])));
+        index.handle(Event::ListFinished(Kind::Service));
+        let binding = DnsBinding::find_unsynced(&DnsConfig::default(), &index);
+        assert_eq!((binding.synced, format!("{:?}", binding.addresses).as_str()), (false, "[10.96.0.10]"));
+    }
+}
