@@ -75,7 +75,7 @@ spec:
         k8s-app: kube-dns
       annotations:
         kubectl.kubernetes.io/default-container: portolan
-        portolan/restart-keys: "02fd087b480a8987"
+        portolan/restart-keys: "5e2f192fe94ae777"
     spec:
       serviceAccountName: portolan
       priorityClassName: system-node-critical

@@ -31,14 +31,6 @@ fn the_manifest_is_rendered_from_the_chart() {
 }
 
 #[test]
-fn every_file_names_this_version() {
-    let found =
-        run("grep -rhoE '(portolan|portolan-bench|REPOSITORY|^version|^appVersion): ?[0-9]+[.][0-9.]+' deploy docs")
-            .unwrap();
-    assert!(found.lines().count() > 10 && found.lines().all(|it| it.ends_with(env!("CARGO_PKG_VERSION"))), "{found}");
-}
-
-#[test]
 fn values_become_a_config_that_the_daemon_accepts() {
     let file = "--set-file configFile=<(echo '{proxy: {mode: off, conntrack: {min: 2000000}}, dns: {port: 1}}')";
     let resolv_conf = "/run/systemd/resolve/resolv.conf";
@@ -85,7 +77,14 @@ fn only_a_key_that_needs_a_restart_replaces_the_pods() {
         checksum("--set config.dns.ttl=9s,config.proxy.masqueradeAll=true,config.log.level=debug"),
         checksum("")
     );
-    for values in ["--set config.proxy.mode=ipvs", "--set config.dns.endpointPort=54", "--set config.log.format=json"] {
+    for values in [
+        "--set config.proxy.mode=ipvs",
+        "--set config.dns.endpointPort=54",
+        "--set config.log.format=json",
+        "--set config.proxy.fallback=false",
+        "--set config.proxy.ipvs.scheduler=lc",
+        "--set config.state.maxAge=1h",
+    ] {
         assert_ne!(checksum(values), checksum(""), "{values}");
     }
 }

@@ -32,9 +32,19 @@ fn the_schema_is_current() {
 }
 
 #[test]
+fn the_charts_list_of_restart_keys_is_current() {
+    let heading = "{{/* Generated from common/src/config. */}}\n{{- define \"portolan.config.restartKeys\" -}}";
+    let template = format!("{heading}\n{}\n{{{{- end -}}}}\n", Config::restart_keys().join(" "));
+    assert_current("deploy/chart/templates/_restart-keys.tpl", &template);
+}
+
+#[test]
 fn the_reference_is_current() {
     let old = fs::read_to_string(project("docs/configuration.md")).unwrap();
     let mut page = format!("{}{MARK}", old.split_once(MARK).unwrap().0);
+    page.push_str("\n## Keys that need a restart\n\n");
+    page.push_str("An edit of any other key applies while the daemon runs. A section stands for all its keys.\n\n");
+    Config::restart_keys().iter().for_each(|key| page.push_str(&format!("- `{key}`\n")));
     write_section(&mut page, "", &schema());
     assert_current("docs/configuration.md", &page);
 }

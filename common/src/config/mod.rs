@@ -5,6 +5,7 @@ mod document;
 mod error;
 mod ipvs;
 mod proxy;
+mod restart;
 mod schema;
 mod userspace;
 mod values;
@@ -24,6 +25,7 @@ pub use userspace::*;
 pub use values::*;
 
 use self::error::Faults;
+use self::restart::needs_restart;
 
 /// A ConfigMap holds no more.
 pub const MAX_FILE: u64 = 1 << 20;
@@ -37,6 +39,7 @@ pub struct Config {
     /// What kind of file this is.
     pub kind: ConfigKind,
     /// The API servers, tried in turn. By default, the one in the kubeconfig. In a pod, always set this.
+    #[schemars(transform = needs_restart)]
     pub api_servers: Vec<ServerUrl>,
     pub log: LogConfig,
     pub health: HealthConfig,
@@ -63,6 +66,7 @@ pub enum ConfigKind {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct LogConfig {
     /// How each line of the log is written.
+    #[schemars(transform = needs_restart)]
     pub format: LogFormat,
     /// The least severe lines to write. `RUST_LOG` replaces it, and can switch on the logs of libraries.
     pub level: LogLevel,
@@ -91,7 +95,7 @@ pub enum LogLevel {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct HealthConfig {
     /// Where `/livez`, `/readyz` and `/healthz` are served. `[::]` stands for every address of both families.
-    #[schemars(with = "schema::Socket")]
+    #[schemars(with = "schema::Socket", transform = needs_restart)]
     pub address: SocketAddr,
 }
 
@@ -105,7 +109,7 @@ impl Default for HealthConfig {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct MetricsConfig {
     /// Where `/metrics` is served.
-    #[schemars(with = "schema::Socket")]
+    #[schemars(with = "schema::Socket", transform = needs_restart)]
     pub address: SocketAddr,
 }
 
@@ -119,6 +123,7 @@ impl Default for MetricsConfig {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct StateConfig {
     /// A state file that is older is not used. Zero switches the file off.
+    #[schemars(transform = needs_restart)]
     pub max_age: Period,
 }
 

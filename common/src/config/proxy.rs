@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::values::{ranges, serde_as_text};
-use super::{Faults, IpvsConfig, Period, UserspaceConfig, schema};
+use super::{Faults, IpvsConfig, Period, UserspaceConfig, needs_restart, schema};
 
 /// The kernel's `IFNAMSIZ`, less its terminator.
 const MAX_INTERFACE_NAME: usize = 15;
@@ -17,8 +17,10 @@ const MAX_INTERFACE_NAME: usize = 15;
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct ProxyConfig {
     /// What carries the traffic of Services. `auto` is nftables, or userspace on a kernel without it.
+    #[schemars(transform = needs_restart)]
     pub mode: Mode,
     /// Whether a named mode that the kernel lacks gives way at start: IPVS to nftables, and that to userspace.
+    #[schemars(transform = needs_restart)]
     pub fallback: bool,
     /// Allows a fall back to userspace mode in a cluster with NetworkPolicies. Backends then see the node as the
     /// client, which policies always admit.
@@ -37,8 +39,11 @@ pub struct ProxyConfig {
     /// The node's addresses on which NodePorts answer. `primary` is the Node's internal and external addresses, and
     /// `all` is every address but loopback.
     pub node_port_addresses: Vec<NodePortAddress>,
+    #[schemars(transform = needs_restart)]
     pub conntrack: ConntrackConfig,
+    #[schemars(transform = needs_restart)]
     pub ipvs: IpvsConfig,
+    #[schemars(transform = needs_restart)]
     pub userspace: UserspaceConfig,
 }
 

@@ -12,9 +12,13 @@ use super::{Config, Domain, NamePattern, NodePortAddress, Period, Scheduler, Ser
 impl Config {
     /// In draft 7, which editors and Helm read. It cannot say which values depend on each other.
     pub fn schema() -> String {
+        format!("{:#}\n", Self::schema_value().as_value())
+    }
+
+    pub(super) fn schema_value() -> Schema {
         let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
         let generator = settings.with_transform(RecursiveTransform(tidy)).into_generator();
-        format!("{:#}\n", generator.into_root_schema_for::<Self>().as_value())
+        generator.into_root_schema_for::<Self>()
     }
 }
 

@@ -80,9 +80,11 @@
 {{/* Of a config's text, only what the daemon cannot change while it runs. */}}
 {{- define "portolan.config.checksum" -}}
 {{- $config := fromYaml . -}}
-{{- $keys := pick $config "apiServers" "health" "metrics" "state" -}}
-{{- $_ := set $keys "log" (pick ($config.log | default dict) "format") -}}
-{{- $_ := set $keys "proxy" (pick ($config.proxy | default dict) "mode" "fallback" "conntrack" "ipvs" "userspace") -}}
-{{- $_ := set $keys "dns" (pick ($config.dns | default dict) "enabled" "endpointPort" "threads") -}}
+{{- $keys := dict -}}
+{{- range $key := include "portolan.config.restartKeys" . | splitList " " -}}
+  {{- $value := $config -}}
+  {{- range splitList "." $key -}}{{- $value = get ($value | default dict) . -}}{{- end -}}
+  {{- $_ := set $keys $key $value -}}
+{{- end -}}
 {{- toJson $keys | sha256sum | trunc 16 | quote -}}
 {{- end -}}

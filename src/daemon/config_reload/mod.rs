@@ -65,7 +65,7 @@ fn report_fault(state: &Publisher<ConfigFileState>, fault: Option<&String>) {
 fn apply(Handles { file, dns, config: in_force, state, .. }: &Handles, text: &str) -> Result<(), String> {
     let running = in_force.read(Arc::clone);
     let mut config = file.parse(text, Some(&running))?;
-    let held_back = hold_back(&mut config, &running);
+    let held_back = config.hold_back(&running).map_err(|error| error.to_string())?;
     if config != *running {
         dns.iter().try_for_each(|dns| dns.reconfigure(&config)).map_err(|error| error.to_string())?;
         logging::set_level(config.log.level);
@@ -78,31 +78,5 @@ fn apply(Handles { file, dns, config: in_force, state, .. }: &Handles, text: &st
     Ok(())
 }
 
-/// Puts the running value back into each key that only a start can apply, and names those that differed.
-fn hold_back(new: &mut Config, running: &Config) -> Vec<&'static str> {
-    let mut held_back = Vec::new();
-    macro_rules! at_start_only {
-        ($($key:literal: $($field:ident).+,)*) => {$(
-            if new.$($field).+ != running.$($field).+ {
-                new.$($field).+.clone_from(&running.$($field).+);
-                held_back.push($key);
-            }
-        )*};
-    }
-    at_start_only! {
-        "apiServers": api_servers,
-        "log.format": log.format,
-        "health.address": health.address,
-        "metrics.address": metrics.address,
-        "state.maxAge": state.max_age,
-        "proxy.mode": proxy.mode,
-        "proxy.fallback": proxy.fallback,
-        "proxy.conntrack": proxy.conntrack,
-        "proxy.ipvs": proxy.ipvs,
-        "proxy.userspace": proxy.userspace,
-        "dns.enabled": dns.enabled,
-        "dns.endpointPort": dns.endpoint_port,
-        "dns.threads": dns.threads,
-    }
-    held_back
-}
+#[cfg(test)]
+mod tests;

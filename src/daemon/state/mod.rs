@@ -36,7 +36,7 @@ pub struct ConfigFileState {
     /// What is wrong with the file, while its last good settings stand in.
     pub fault: Option<String>,
     /// Keys whose new values are not in force.
-    pub needs_restart: Vec<&'static str>,
+    pub needs_restart: Vec<String>,
 }
 
 impl ConfigFileState {

@@ -17,7 +17,7 @@ pub use self::domain::{Domain, NamePattern};
 pub use self::forward::{DnsCacheConfig, UpstreamAddress, UpstreamPolicy, UpstreamTransport};
 pub use self::rules::{FixedAnswer, FixedResult, QueryLogConfig, QueryResult, QueryType, Rewrite};
 use super::values::ranges;
-use super::{Faults, Period, schema};
+use super::{Faults, Period, needs_restart, schema};
 use crate::model::ServiceKey;
 
 /// Leaves room for the longest names that Kubernetes puts in front: a Service, its namespace and `svc`.
@@ -27,6 +27,7 @@ const MAX_CLUSTER_DOMAIN: usize = 253 - 2 * 64 - 4;
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct DnsConfig {
     /// Whether the daemon answers DNS at all.
+    #[schemars(transform = needs_restart)]
     pub enabled: bool,
     /// The Service on whose ClusterIPs DNS answers. By default `kube-system/kube-dns`, or `kube-system/coredns`.
     #[schemars(with = "Option<schema::Service>")]
@@ -45,6 +46,7 @@ pub struct DnsConfig {
     pub listen: Vec<SocketAddr>,
     /// Also answer on this port of the Node's own addresses, so that the daemons can be the DNS Service's endpoints.
     /// With 0, they are not.
+    #[schemars(transform = needs_restart)]
     pub endpoint_port: u16,
     /// The clients to answer, besides the node itself. By default, those that belong to the cluster.
     #[serde(deserialize_with = "ranges")]
@@ -86,6 +88,7 @@ pub struct DnsConfig {
     pub query_log: QueryLogConfig,
 
     /// Threads for each UDP listener. With 0, one for every four CPUs, from 1 to 4.
+    #[schemars(transform = needs_restart)]
     pub threads: u8,
     /// The largest reply over UDP, in bytes, whatever the client offers.
     pub max_udp_size: u16,
