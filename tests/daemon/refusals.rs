@@ -20,7 +20,7 @@ fn auto_falls_back_to_userspace_and_says_why() {
         drop(daemon);
 
         let mut daemon = scene.launch(json!({"proxy": {"mode": "nftables", "fallback": false}}));
-        assert_eq!(daemon.wait().code(), Some(1));
+        assert_eq!(daemon.wait_for_failure(), 1);
         assert!(daemon.log().contains("proxy.fallback is off"));
     });
 }

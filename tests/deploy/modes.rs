@@ -111,7 +111,8 @@ pub fn from_ipvs(scene: &Scene) {
     scene.step("from IPVS mode");
     let (node, kubeconfig) = (&scene.node, scene.cluster.api().kubeconfig().display());
     let start = |name: &str, command: &str| {
-        node.run(&format!("{command} >>/var/log/{name}.log 2>&1 & echo $! >/run/{name}.pid"))
+        let run = format!("{command} & echo $! >/run/{name}.pid; wait $!; echo $? >/run/{name}.status");
+        node.run(&format!("({run}) >>/var/log/{name}.log 2>&1 &"))
     };
     let stop = |name: &str| {
         node.run(&format!(
@@ -145,6 +146,7 @@ pub fn from_ipvs(scene: &Scene) {
     traffic.lost_nothing("the move from IPVS mode");
 
     stop("portolan");
+    assert_eq!(wait("the daemon's exit status", || node.try_run("grep . /run/portolan.status")).trim(), "0");
     start("kube-proxy", &kube_proxy);
     portolan("wait kube-proxy");
     portolan("cleanup");

@@ -1,5 +1,6 @@
 //! A bare node with a real kubelet, an operator's shell, and two Services.
 
+use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -9,7 +10,8 @@ use std::{fs, thread};
 
 use portolan_lab::dns::{self, RecordType};
 use portolan_lab::{
-    Addresses, Cluster, EMULATED_PATIENCE, Endpoint, Host, KubeletNode, Lab, Protocol, Service, sealed, wait_within,
+    Addresses, Cluster, EMULATED_PATIENCE, Endpoint, Host, KubeletNode, Lab, Process, Protocol, Service, sealed,
+    wait_within,
 };
 use serde_json::Value;
 
@@ -62,9 +64,29 @@ pub fn with_a_kubelet(story: impl FnOnce(&Scene)) {
         scene.set_backend("shop", SHOP.ip(), "one");
         scene.set_backend("cart", CART.ip(), "one");
         scene.load(&["pause", "portolan"]);
+        let endings = watch_endings(&scene);
         story(&scene);
+        expect_every_daemon_to_have_ended_well(&endings.log());
         scene.step("the end");
     });
+}
+
+/// Prints a line for each container of each state of a pod, with the exits that it has had.
+fn watch_endings(scene: &Scene) -> Process {
+    let exit = |state| format!("{{.{state}.terminated.reason}}={{.{state}.terminated.exitCode}}");
+    let line = format!("{{.name}} {{.image}} {} {}", exit("state"), exit("lastState"));
+    let output = format!(r#"--output=jsonpath={{range .status.containerStatuses[*]}}{line}{{"\n"}}{{end}}"#);
+    let kubeconfig = format!("--kubeconfig={}", scene.cluster.api().kubeconfig().display());
+    let cache = format!("--cache-dir={}", scene.operator.file("cache").display());
+    scene.lab.gateway().spawn("kubectl", &[&kubeconfig, &cache, "get", "pods", "-A", "--watch", &output])
+}
+
+fn expect_every_daemon_to_have_ended_well(endings: &str) {
+    let daemons = endings.lines().filter(|line| line.starts_with("portolan localhost/lab/portolan"));
+    let exits: BTreeSet<_> = daemons.flat_map(|line| line.split(' ').skip(2)).collect();
+    // The kubelet says the last of a container that never ran, or that it has already removed.
+    let abnormal = exits.iter().any(|exit| !["=", "Completed=0", "ContainerStatusUnknown=137"].contains(exit));
+    assert!(exits.contains("Completed=0") && !abnormal, "the daemons' containers ended with {exits:?}");
 }
 
 #[track_caller]

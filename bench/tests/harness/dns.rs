@@ -82,7 +82,7 @@ fn an_interrupted_run_reports_what_it_has() {
         let mut run = lab.gateway().spawn(BENCH, &arguments);
         run.wait_for_log("1 s: ");
         run.signal(Signal::SIGINT);
-        assert_eq!(run.wait().code(), Some(130));
+        assert_eq!(run.wait_for_failure(), 130);
         assert!(run.log().contains("wrong          0") && run.log().contains("partial"), "{}", run.log());
     });
 }

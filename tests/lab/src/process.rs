@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 use std::fs::{self, File};
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -14,12 +15,18 @@ use crate::wait::patience;
 use crate::{wait_for, wait_until, wait_within};
 
 /// Dropping it kills the program.
+///
+/// If the program is Portolan, the test fails when it is seen to have panicked, or to have ended with a failure. Only
+/// [`Process::wait_for_failure`] and the test's own SIGKILL excuse the latter, and nothing the former.
 #[must_use = "dropping a process kills it"]
 #[derive(Debug)]
 pub struct Process {
     name: String,
     child: Child,
     log: PathBuf,
+    is_portolan: bool,
+    killed: bool,
+    meant_to_fail: bool,
 }
 
 impl Process {
@@ -29,7 +36,9 @@ impl Process {
         let file = File::create(&log).expect("create a log");
         command.stdout(file.try_clone().expect("copy a descriptor")).stderr(file);
         let child = command.spawn().unwrap_or_else(|error| panic!("cannot start {name}: {error}"));
-        Self { name: name.into(), child, log }
+        // It may stand behind nsenter, setpriv and the like, each of which becomes the next.
+        let is_portolan = command.get_args().map(Path::new).any(is_portolan);
+        Self { name: name.into(), child, log, is_portolan, killed: false, meant_to_fail: false }
     }
 
     pub fn id(&self) -> u32 {
@@ -53,6 +62,7 @@ impl Process {
     /// Sends a signal, unless the program has ended.
     pub fn signal(&mut self, signal: Signal) {
         if self.is_running() {
+            self.killed |= signal == Signal::SIGKILL;
             kill(Pid::from_raw(self.id().cast_signed()), signal).expect("signal a child");
         }
     }
@@ -67,12 +77,21 @@ impl Process {
     /// Sends SIGKILL and waits for the end.
     pub fn kill(&mut self) {
         self.signal(Signal::SIGKILL);
-        self.child.wait().expect("wait for a child");
+        let status = self.child.wait().expect("wait for a child");
+        self.judge(status);
     }
 
     #[track_caller]
     pub fn wait(&mut self) -> ExitStatus {
         wait_for(&format!("{} to exit", self.name), || self.status().ok_or("it running"))
+    }
+
+    /// For a test whose subject is that the program fails. Gives its exit code.
+    #[track_caller]
+    pub fn wait_for_failure(&mut self) -> i32 {
+        self.meant_to_fail = true;
+        let status = self.wait();
+        status.code().filter(|code| *code != 0).unwrap_or_else(|| panic!("{} was to fail ({status})", self.name))
     }
 
     /// Like [`wait_for`], but fails at once if the program ends first.
@@ -93,8 +112,23 @@ impl Process {
     }
 
     fn status(&mut self) -> Option<ExitStatus> {
-        self.child.try_wait().expect("look at a child")
+        self.child.try_wait().expect("look at a child").inspect(|status| self.judge(*status))
     }
+
+    fn judge(&self, status: ExitStatus) {
+        if !self.is_portolan || std::thread::panicking() {
+            return;
+        }
+        assert!(!self.log().contains(" panicked at "), "{} panicked: see its log", self.name);
+        let excused = self.meant_to_fail || (self.killed && status.signal() == Some(Signal::SIGKILL as i32));
+        assert!(status.success() || excused, "{} ended abnormally ({status})", self.name);
+    }
+}
+
+/// The program under test, or an earlier release of it.
+fn is_portolan(argument: &Path) -> bool {
+    let name = argument.file_name().unwrap_or_default().to_string_lossy();
+    name.starts_with("portolan") && argument.is_absolute() && argument.is_file()
 }
 
 impl Drop for Process {

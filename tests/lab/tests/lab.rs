@@ -64,6 +64,40 @@ fn a_pod_resolves_and_reaches_a_service_through_kube_proxy_and_coredns() {
 }
 
 #[test]
+fn a_daemon_that_panics_or_ends_abnormally_fails_its_test() {
+    sealed(|lab| {
+        let daemon = lab.folder().join("portolan");
+        std::fs::write(&daemon, "#!/bin/sh\neval \"$1\"; echo started; exec sleep 600\n").unwrap();
+        lab.gateway().run("chmod", &["+x", daemon.to_str().unwrap()]);
+        let failure = |script: &str, end: fn(&mut Process)| {
+            let test = || end(&mut lab.gateway().spawn(&daemon, &[script]));
+            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(test));
+            outcome.err().map(|message| *message.downcast::<String>().unwrap()).unwrap_or_default()
+        };
+        let dropped: fn(&mut Process) = |process| process.wait_for_log("started");
+        let unnoticed: fn(&mut Process) = |process| {
+            let stat = format!("/proc/{}/stat", process.id());
+            wait_until("its end", || std::fs::read_to_string(&stat).unwrap().contains(") Z "));
+        };
+        let expected: fn(&mut Process) = |process| assert_eq!(process.wait_for_failure(), 3);
+        let stopped: fn(&mut Process) = |process| {
+            process.wait_for_log("started");
+            process.stop();
+        };
+        assert_eq!([failure(":", dropped), failure("exit 0", unnoticed), failure("exit 3", expected)], [""; 3]);
+        for (script, end, message) in [
+            ("exit 3", unnoticed, "ended abnormally (exit status: 3)"),
+            ("kill -KILL $$", unnoticed, "ended abnormally (signal: 9"),
+            (":", stopped, "ended abnormally (signal: 15"),
+            ("echo thread dns panicked at src/main.rs", dropped, "panicked"),
+            ("echo thread dns panicked at src/main.rs; exit 3", expected, "panicked"),
+        ] {
+            assert!(failure(script, end).contains(message), "{script}");
+        }
+    });
+}
+
+#[test]
 fn ipvs_carries_every_protocol_in_vm() {
     in_vm(|lab| {
         let node = lab.add_node(Wiring::Bridged);
