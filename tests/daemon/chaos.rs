@@ -24,6 +24,7 @@ const LASTING: u16 = 4;
 const PASSING: usize = 12;
 const CANARY: u16 = 999;
 const SERVICES: &str = "/api/v1/namespaces/chaos/services";
+const ADDRESSES: &str = "/apis/networking.k8s.io/v1/ipaddresses";
 const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/chaos/endpointslices";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -85,13 +86,41 @@ impl Chaos<'_> {
         self.violations.lock().unwrap().push(what);
     }
 
-    /// Tries until the API server takes it. A write whose answer was lost may have been done already.
+    /// Tries until the API server has it. A write whose answer was lost may have been done already.
     fn write(&self, method: &str, path: &str, body: Option<&Value>) {
-        wait_for("the API server to take a write", || match self.scene.cluster.api().request(method, path, body) {
-            Err(error) if !error.contains("already") && !error.contains("not found") => Err(error),
-            _ => Ok(()),
+        let api = self.scene.cluster.api();
+        wait_for("the API server to take a write", || {
+            let Err(error) = api.request(method, path, body) else { return Ok(()) };
+            match (method, body) {
+                ("DELETE", _) if error.contains("not found") => Ok(()),
+                ("POST", Some(object)) => self.recover_from_a_failed_post(path, object, error),
+                _ => Err(error),
+            }
         });
         self.count("writes");
+    }
+
+    /// A Service's address is allocated in a write of its own, before the Service is stored. An API server that is
+    /// killed between the two leaves the address taken, and refuses the Service until it has cleaned that up.
+    fn recover_from_a_failed_post(&self, path: &str, object: &Value, error: String) -> Result<(), String> {
+        let api = self.scene.cluster.api();
+        match api.request("GET", &format!("{path}/{}", object["metadata"]["name"].as_str().unwrap()), None) {
+            Ok(_) => Ok(()),
+            Err(missing) if missing.contains("not found") && error.contains("already allocated") => {
+                let address = object["spec"]["clusterIP"].as_str().unwrap();
+                api.request("DELETE", &format!("{ADDRESSES}/{address}"), None)?;
+                self.count("addresses left allocated to no Service");
+                Err(error)
+            }
+            Err(_) => Err(error),
+        }
+    }
+
+    /// What such a kill leaves, which a short run would seldom meet by chance.
+    fn leave_an_address_allocated(&self, number: u16) {
+        let parent = json!({"group": "", "resource": "services", "namespace": "chaos", "name": format!("s{number}")});
+        let address = json!({"metadata": {"name": address(number)}, "spec": {"parentRef": parent}});
+        self.write("POST", ADDRESSES, Some(&address));
     }
 
     fn set_backends(&self, number: u16, backends: &[Endpoint], new: bool) {
@@ -168,7 +197,7 @@ impl Chaos<'_> {
         let probe = Probe::new(&self.scene.client, Protocol::Tcp, (address(number), 80)).abortive();
         // A second SYN would leave after a second.
         match self.no_rules.covers(|| probe.timeout(Duration::from_millis(900)).connect().map(drop)) {
-            (Ok(()), _) => self.count("connections"),
+            (Ok(()), _) => self.count("connections to a new Service"),
             (Err(_), true) => self.count("connections lost to a flush"),
             _ if !self.passing.lock().unwrap().contains(&number) => {}
             (Err(Outcome::Refused), _) => self.count("refusals by a new Service whose slice was yet to arrive"),
@@ -277,6 +306,7 @@ fn the_promises_hold_through_every_fault() {
         let (stop, no_daemon, no_rules, passing, violations, counts) = Default::default();
         let chaos = &Chaos { lab, scene, backends, stop, no_daemon, no_rules, passing, violations, counts };
 
+        chaos.leave_an_address_allocated(CANARY + 1);
         let churn = StdRng::seed_from_u64(random.random());
         std::thread::scope(|scope| {
             scope.spawn(|| chaos.churn(churn));
@@ -304,6 +334,7 @@ fn the_promises_hold_through_every_fault() {
                     faults.shuffle(&mut random);
                     for fault in faults {
                         chaos.inflict(fault, &mut daemon, round);
+                        chaos.count("faults");
                         round += 1;
                         let violations = chaos.violations.lock().unwrap().len();
                         println!(
@@ -318,11 +349,20 @@ fn the_promises_hold_through_every_fault() {
             chaos.stop.store(true, SeqCst);
             faults.unwrap();
         });
-        println!("{:?}", chaos.counts.lock().unwrap());
+        let counts = chaos.counts.lock().unwrap().clone();
+        println!("{counts:?}");
         assert_eq!(*chaos.violations.lock().unwrap(), [""; 0], "seed {seed}");
+        for (what, least) in [
+            ("faults", 7),
+            ("writes", 100),
+            ("connections", 100),
+            ("connections to a new Service", 100),
+            ("answers", 100),
+            ("addresses left allocated to no Service", 1),
+        ] {
+            assert!(counts.get(what) >= Some(&least), "too few {what} for the run to show anything");
+        }
         let agreed = wait_for("the kernel, DNS and the API to agree", || chaos.disagreements());
-        let all = usize::from(LASTING) + 1 + PASSING;
-        // Each of the API server's last two restarts can leave an address allocated, with no Service for it.
-        assert!((all - 2..=all).contains(&agreed), "{agreed} of {all} Services");
+        assert_eq!(agreed, usize::from(LASTING) + 1 + PASSING);
     });
 }

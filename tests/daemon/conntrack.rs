@@ -1,14 +1,48 @@
 //! Flows follow their Service, and only stale ones are touched.
 
-use std::net::{SocketAddr, UdpSocket};
-use std::time::Duration;
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 
-use portolan_lab::{Addresses, Endpoint, Host, Outcome, Probe, Protocol, sealed, wait_for, wait_until};
+use portolan_lab::{
+    Addresses, Connection, Endpoint, Host, Outcome, Probe, Protocol, probe_all, sealed, wait_for, wait_until,
+};
 
-use crate::scene::{Scene, WEB, service, web};
+use crate::scene::{POD_PORT, Scene, WEB, service, web};
+use crate::table;
 
-/// A second SYN would leave after a second.
-const SHORT: Duration = Duration::from_millis(900);
+/// The addresses at which conntrack expects replies on the backends' port, in both families.
+fn tracked_backends(node: &Host, protocol: &str) -> BTreeSet<IpAddr> {
+    let port = POD_PORT.to_string();
+    let list = |family| node.run("conntrack", &["-L", "-f", family, "-p", protocol, "--reply-port-src", &port]);
+    let replier = |flow: &str| flow.rsplit_once("src=").unwrap().1.split(' ').next().unwrap().parse().unwrap();
+    ["ipv4", "ipv6"].map(list).concat().lines().map(replier).collect()
+}
+
+/// Waits until the kernel has `shop/web` with exactly this many frontends and these backends, and tracks no UDP flow
+/// to any other backend.
+fn wait_until_applied(node: &Host, frontends: usize, backends: &BTreeSet<IpAddr>) {
+    wait_for("the rules and conntrack to follow the change", || {
+        for (table, is_v4) in [("ip", true), ("ip6", false)] {
+            let own = backends.iter().filter(|address| address.is_ipv4() == is_v4);
+            let peers: BTreeSet<_> = own.map(|address| format!("{address} {POD_PORT}")).collect();
+            let mut routes = table::routes(node, table);
+            routes.retain(|route| route.contains(" udp 80 ") || route.contains(" udp 30080 "));
+            if routes.len() != frontends || !routes.iter().all(|route| route.ends_with(&format!("-> {peers:?}"))) {
+                return Err(format!("{routes:?}"));
+            }
+        }
+        let tracked = tracked_backends(node, "udp");
+        if tracked.is_subset(backends) { Ok(()) } else { Err(format!("flows to {tracked:?}")) }
+    });
+}
+
+/// All at once, so that those which get no reply share one timeout.
+fn ask_all(flows: &mut [Connection]) -> Vec<Outcome> {
+    std::thread::scope(|scope| {
+        let asking: Vec<_> = flows.iter_mut().map(|flow| scope.spawn(|| flow.ask())).collect();
+        asking.into_iter().map(|asker| asker.join().unwrap()).collect()
+    })
+}
 
 #[test]
 fn one_udp_socket_follows_every_change() {
@@ -21,35 +55,33 @@ fn one_udp_socket_follows_every_change() {
             .chain(external)
             .map(|ip| (ip, 80))
             .chain(scene.node.addresses().into_iter().map(|ip| (ip, 30080)));
-        let connect = |target| Probe::new(&scene.client, Protocol::Udp, target).timeout(SHORT).connect().unwrap();
+        let connect = |target| Probe::new(&scene.client, Protocol::Udp, target).connect().unwrap();
         let mut flows: Vec<_> = targets.map(connect).collect();
         // Before the Service exists, so that some flows are tracked untranslated.
-        assert!(flows.iter_mut().all(|flow| flow.ask().backend().is_none()));
+        assert!(ask_all(&mut flows).iter().all(|outcome| outcome.backend().is_none()));
 
         let service = web().node_port(30080).external_ips(external);
         for (endpoints, expected) in [
             (vec![], None),
-            (vec![scene.a.endpoint()], Some("a")),
-            (vec![scene.b.endpoint(), scene.a.endpoint().conditions(false, false, false)], Some("b")),
+            (vec![scene.a.endpoint()], Some(&scene.a)),
+            (vec![scene.b.endpoint(), scene.a.endpoint().conditions(false, false, false)], Some(&scene.b)),
             (vec![], None),
-            (vec![scene.a.endpoint()], Some("a")),
+            (vec![scene.a.endpoint()], Some(&scene.a)),
         ] {
             scene.cluster.apply_service(&service, &endpoints);
-            for flow in &mut flows {
-                let mut right = || match flow.ask() {
-                    outcome if outcome.backend() == expected && (expected.is_some() || outcome == Outcome::Refused) => {
-                        Ok(())
+            wait_until_applied(&scene.node, 3, &expected.iter().flat_map(|pod| pod.addresses()).collect());
+            for _ in 0..6 {
+                for (outcome, flow) in ask_all(&mut flows).into_iter().zip(&flows) {
+                    match expected {
+                        Some(pod) => assert_eq!(outcome.backend(), Some(pod.name()), "{flow:?}: {outcome:?}"),
+                        None => assert_eq!(outcome, Outcome::Refused, "{flow:?}"),
                     }
-                    outcome => Err(format!("{flow:?}: {outcome:?}")),
-                };
-                wait_for(&format!("a flow to reach {expected:?}"), &mut right);
-                (0..5).for_each(|_| right().unwrap());
+                }
             }
         }
         scene.cluster.delete(service);
-        flows
-            .iter_mut()
-            .for_each(|flow| wait_until("the flow to end with its Service", || flow.ask().backend().is_none()));
+        wait_until_applied(&scene.node, 0, &BTreeSet::new());
+        assert!(ask_all(&mut flows).iter().all(|outcome| outcome.backend().is_none()));
     });
 }
 
@@ -77,15 +109,17 @@ fn a_terminating_backend_keeps_its_flows_and_a_removed_one_its_connections() {
 fn a_tcp_client_with_a_fixed_port_gets_past_a_dead_backend_once_it_is_replaced() {
     sealed(|lab| {
         let scene = Scene::new(lab);
-        scene.cluster.apply_service(&web(), &[Endpoint::new(Addresses::pod(9, 9)).node("node9")]);
+        let dead = Addresses::pod(9, 9);
+        scene.cluster.apply_service(&web(), &[Endpoint::new(dead).node("node9")]);
         let _daemon = scene.start("nftables");
-        let probe = |(vip, own)| {
-            Probe::new(&scene.client, Protocol::Tcp, (vip, 80)).source((own, 7000)).timeout(SHORT).abortive()
-        };
+        let probe = |(vip, own)| Probe::new(&scene.client, Protocol::Tcp, (vip, 80)).source((own, 7000)).abortive();
         let probes: Vec<_> = WEB.into_iter().zip(scene.client.addresses()).map(probe).collect();
-        assert!(probes.iter().all(|probe| probe.send() == Outcome::TimedOut));
+        assert_eq!(probe_all(&probes), [Outcome::TimedOut, Outcome::TimedOut]);
+        assert_eq!(tracked_backends(&scene.node, "tcp"), dead.into_iter().collect());
         scene.serve_web(&[&scene.a]);
-        probes.iter().for_each(|probe| drop(wait_for("the client to connect", || probe.send().answer())));
+        // Left alone, the kernel keeps them for two minutes, which is longer than this waits.
+        wait_until("the unanswered flows to go", || tracked_backends(&scene.node, "tcp").is_empty());
+        assert!(probe_all(&probes).iter().all(|outcome| outcome.backend() == Some("a")));
     });
 }
 
