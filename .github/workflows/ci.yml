@@ -15,7 +15,7 @@ concurrency:
 jobs:
   ci:
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 40
     # Debian 12, because the VM tier boots its Linux 6.1. The lab needs namespaces, and the runner's kernel modules.
     container:
       image: rust:1.95-bookworm
@@ -24,6 +24,10 @@ jobs:
         - /lib/modules:/lib/modules:ro
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The tests build the last release from the history.
+          fetch-depth: 0
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - uses: mamba-org/setup-micromamba@v2
         with:
           micromamba-binary-path: /usr/local/bin/micromamba

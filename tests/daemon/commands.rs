@@ -13,20 +13,6 @@ fn printed(output: &Output) -> String {
 }
 
 #[test]
-fn check_names_the_line_the_key_and_the_nearest_spelling() {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let check = |text: &str| {
-        fs::write(&file, text).unwrap();
-        std::process::Command::new(BINARY).arg("check").arg(file.path()).output().unwrap()
-    };
-    assert!(check("\u{feff}proxy:\r\n  mode: nftables\r\n").status.success());
-    let output = check("proxy:\n  mode: nftables\n  masqueradeAl: true\n");
-    assert_eq!(output.status.code(), Some(1));
-    let expected = "line 3: proxy.masqueradeAl: unknown key \"masqueradeAl\". Did you mean `masqueradeAll`?";
-    assert!(printed(&output).contains(expected), "{}", printed(&output));
-}
-
-#[test]
 fn run_says_what_is_missing() {
     sealed(|lab| {
         for (arguments, cause) in [

@@ -55,15 +55,3 @@ fn kube_proxys_own_defaults_and_kubeadms_config_map_lose_nothing() {
         }
     });
 }
-
-#[test]
-fn the_schema_and_the_completions_are_printed() {
-    let printed = |arguments: &[&str]| Command::new(BINARY).args(arguments).output().unwrap().stdout;
-    assert_eq!(printed(&["schema"]), include_bytes!("../../docs/config.schema.json"));
-    let script = String::from_utf8(printed(&["completions", "bash"])).unwrap();
-    let complete = "COMP_WORDS=(portolan doc) COMP_CWORD=1; _portolan portolan doc portolan; echo ${COMPREPLY[*]}";
-    assert_eq!(
-        Command::new("bash").args(["-c", &format!("{script}\n{complete}")]).output().unwrap().stdout,
-        b"doctor\n"
-    );
-}

@@ -35,6 +35,22 @@ fn a_view_comes_back_whole_from_today_and_from_version_1() {
     }
 }
 
+/// The daemon of release 55a787c wrote it, from a real API server.
+#[test]
+fn a_released_daemons_file_loses_no_line_on_its_way_through_a_view() {
+    let released = include_str!("version-1-daemon.state");
+    let header: Header = serde_json::from_str(released.lines().next().unwrap()).unwrap();
+    let (_, view) = load_bytes(released.as_bytes(), &header.owner, header.current_at).unwrap();
+    assert_eq!(view.service_count(), 5);
+
+    let folder = tempfile::tempdir().unwrap();
+    save(&folder.path().join("state"), &header.owner, &view, header.current_at).unwrap();
+    let again = fs::read_to_string(folder.path().join("state")).unwrap();
+    // The order of objects is free, and the checksum depends on it.
+    let lines = |text: &str| text.lines().rev().skip(1).map(str::to_owned).collect::<std::collections::BTreeSet<_>>();
+    assert_eq!(lines(&again), lines(released));
+}
+
 #[test]
 fn after_a_reboot_the_endpoints_of_this_node_are_gone() {
     let (_, view) = load_bytes(&saved(), &Owner { boot: "second".into(), ..owner() }, SAVED_AT).unwrap();

@@ -82,7 +82,7 @@ mod tests {
     use crate::dns_intercept::table::{Diversion, Interception};
 
     #[test]
-    fn commits_to_our_dns_table_are_not_foreign() {
+    fn commits_to_our_dns_table_are_not_foreign_in_lab() {
         sealed(|lab| {
             let host = lab.gateway();
             let mut netlink = host.enter(|| Netlink::open(NETLINK_NETFILTER)).expect("a socket");
