@@ -19,6 +19,11 @@ pub fn read_from(source: impl Read, limit: u64) -> io::Result<String> {
     }
     let text = encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n");
     drop(bytes);
+    // A crash can zero the end of a file. Its readers would take what is left for the whole, and drop the rest.
+    if text.contains('\0') {
+        let cause = "it holds zero bytes, as a damaged file does, or UTF-16 with no byte-order mark: save it as UTF-8";
+        return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
+    }
     Ok(text.replace('\r', "\n").replace('\u{a0}', " "))
 }
 
@@ -37,6 +42,13 @@ mod tests {
     fn byte_order_marks_are_understood() {
         for bytes in [&b"a: 1"[..], b"\xef\xbb\xbfa: 1", b"\xff\xfea\0:\0 \x001\0", b"\xfe\xff\0a\0:\0 \x001"] {
             assert_eq!(read_from(bytes, 100).unwrap(), "a: 1");
+        }
+    }
+
+    #[test]
+    fn a_file_with_zero_bytes_is_refused_whole() {
+        for text in ["a: 1\n\0\0\0", "a\0:\0 \x001\0"] {
+            assert!(read_from(text.as_bytes(), 100).unwrap_err().to_string().contains("zero bytes"));
         }
     }
 

@@ -10,15 +10,9 @@ pub struct SyntaxError {
 
 /// Every document in the text.
 pub fn documents<T: DeserializeOwned>(text: &str, options: Options) -> Result<Vec<T>, SyntaxError> {
-    let at = |offset: usize, cause: &str| {
-        Err(SyntaxError { line: Some(text[..offset].split('\n').count() as u64), cause: cause.into() })
-    };
-    // YAML forbids it, but the parser takes it for the end, and a file that a crash has zeroed would read as empty.
-    if let Some(offset) = text.find('\0') {
-        return at(offset, "a zero byte, as in a binary file or in UTF-16 with no byte-order mark: save it as UTF-8");
-    }
     if text.trim_start().starts_with("```") {
-        return at(text.len() - text.trim_start().len(), "a Markdown code fence: remove the ``` lines");
+        let line = (1..).zip(text.lines()).find_map(|(number, line)| line.contains("```").then_some(number));
+        return Err(SyntaxError { line, cause: "a Markdown code fence: remove the ``` lines".into() });
     }
     serde_saphyr::from_str_multiple_with_options(text, options)
         .map_err(|error| SyntaxError { line: error.location().map(|at| at.line()), cause: cause(&error) })

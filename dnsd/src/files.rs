@@ -92,10 +92,6 @@ fn parse_hosts(path: &Path, text: &str) -> Result<Vec<(Domain, IpAddr)>, String>
         }
     }
     if let Some(first) = faults.first() {
-        // Then it is no hosts file at all, or one that a crash has zeroed.
-        if hosts.is_empty() {
-            return Err(format!("none of its lines can be used: {first:.200}"));
-        }
         tracing::warn!("{}: {first}. Entries left out: {}", path.display(), faults.len());
     }
     Ok(hosts)
@@ -124,14 +120,14 @@ mod tests {
     }
 
     #[test]
-    fn a_hosts_file_with_no_usable_line_keeps_its_last_entries() {
+    fn a_hosts_file_whose_end_is_zeroed_keeps_its_last_entries() {
         let written = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&written, "192.0.2.1 a.test\n").unwrap();
+        std::fs::write(&written, "192.0.2.1 a.test\n192.0.2.2 b.test\n").unwrap();
         let mut file = Followed::hosts();
         file.follow(Some(written.path()));
-        std::fs::write(&written, [0; 64]).unwrap();
-        assert_eq!((file.poll(), file.items.len()), (false, 1));
-        std::fs::write(&written, "# none\n").unwrap();
+        std::fs::write(&written, "192.0.2.1 a.test\n\0\0\0").unwrap();
+        assert_eq!((file.poll(), file.items.len()), (false, 2));
+        std::fs::write(&written, "nonsense\n").unwrap();
         assert_eq!((file.poll(), file.items.len()), (true, 0));
     }
 

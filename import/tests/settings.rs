@@ -88,6 +88,7 @@ fn a_line_inside_a_config_map_is_counted_in_that_file() {
 fn input_that_cannot_be_read_is_refused_with_its_cause() {
     for (outcome, cause) in [
         (corefile(""), "no server block"),
+        (corefile("```\n. {\n}\n```\n"), "line 1: a Markdown code fence"),
         (corefile(". {\n errors\n"), "line 1: the block of `.` has no closing `}`"),
         (corefile(". {\n}\n}"), "line 3: this `}` closes no block"),
         (corefile("apiVersion: v1\nkind: Secret\n"), "neither a Corefile nor a ConfigMap"),

@@ -58,8 +58,6 @@ fn a_wrong_value_is_named_with_its_line() {
         ("kind: Config\n---\nkind: Config\n", "line 3: a second YAML document"),
         ("proxy: [\n", "line "),
         ("\n```yaml\nkind: Config\n```\n", "line 2: a Markdown code fence"),
-        ("k\0i\0n\0d\0", "line 1: a zero byte, as in a binary file or in UTF-16"),
-        ("\0\0\0\0", "line 1: a zero byte"),
         ("dns: {clusterDomain: caf\u{fffd}.test}", "line 1: dns.clusterDomain: "),
     ] {
         let found = faults(text);

@@ -35,6 +35,9 @@ pub fn tokens(text: &Text) -> Result<Vec<(u64, Token)>, Error> {
                     "{" => tokens.push((line, Token::Open)),
                     "}" => tokens.push((line, Token::Close)),
                     "{}" => tokens.extend([(line, Token::Open), (line, Token::Close)]),
+                    word if word.starts_with("```") => {
+                        return Err(text.place(line).error("a Markdown code fence: remove the ``` lines"));
+                    }
                     word if word.ends_with('{') && !word.ends_with("{{") => {
                         return Err(text.place(line).error(format!("`{word}` needs a space before its `{{`")));
                     }

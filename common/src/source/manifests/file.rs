@@ -82,14 +82,3 @@ fn documents(text: &str) -> Result<Vec<Value>, ManifestError> {
     yaml::documents(text, options)
         .map_err(|error| ManifestError::Syntax { line: error.line.unwrap_or(1), cause: error.cause })
 }
-
-#[cfg(test)]
-mod tests {
-    use super::Manifest;
-
-    #[test]
-    fn a_file_whose_end_a_crash_has_zeroed_is_refused_whole() {
-        let error = Manifest::parse("kind: Namespace\nmetadata: {name: shop}\n\0\0\0", "node1").unwrap_err();
-        assert!(error.to_string().starts_with("line 3: a zero byte"), "{error}");
-    }
-}
