@@ -1,4 +1,4 @@
-//! One daemon at a time leads a node: it holds the lock, writes the kernel and answers on the listeners.
+//! One daemon at a time leads a node: it holds the lock, writes the Service rules and answers on the listeners.
 //!
 //! A successor syncs first, and then asks for the lock and the listeners. The predecessor answers DNS until the
 //! successor serves, then stands by until it is stopped, and leads again if the lock falls free.
@@ -129,7 +129,7 @@ impl Leader {
             self.hand_over(successor.context("the control socket's task has ended")?, lock).await
         };
         tokio::select! {
-            // In this order, so that the listeners are open before anyone is told that they are.
+            // The HTTP ports are opened before the control socket can say that we lead.
             biased;
             outcome = answer => outcome,
             outcome = write => outcome,
@@ -161,7 +161,8 @@ impl Leader {
         switches.kube_proxy.on().await;
     }
 
-    /// Everything that writes the kernel or the state directory has stopped before the lock goes.
+    /// The proxy thread has stopped before the lock goes, so two daemons never write the Service rules at once. DNS
+    /// goes on until the successor serves, which is safe because each daemon has a DNS table of its own.
     async fn hand_over(&self, successor: UnixStream, lock: File) -> anyhow::Result<()> {
         let Handles { listeners, switches, state, .. } = &self.0;
         tracing::info!("handing over to a successor");

@@ -25,7 +25,7 @@ pub fn switch() -> (Switch, Switched) {
 pub struct Switch(mpsc::UnboundedSender<Command>);
 
 impl Switch {
-    /// Returns once the part has done all that it can do without waiting, such as opening its listeners.
+    /// Returns once the part has run up to its first wait. Only its condition can say that it works.
     pub async fn on(&self) {
         self.send(Command::On).await;
     }

@@ -140,8 +140,8 @@ impl ProxyPart {
         while *leftovers == Leftovers::Remove && !portolan_proxy::has_rules() && kube_proxy::runs(&config.get()).await {
             if outputs.condition.unmet(STANDING_BY) {
                 tracing::warn!("{STANDING_BY}");
-                outputs.reconciler.set_role(Role::DnsOnly);
             }
+            outputs.reconciler.set_role(Role::DnsOnly);
             tokio::time::sleep(KUBE_PROXY_POLL).await;
         }
     }

@@ -25,7 +25,7 @@ pub enum Leadership {
     /// Another daemon leads, and we will ask for its place once we can fill it.
     TakingOver,
     Leading,
-    /// We no longer write the kernel, but answer until the successor does.
+    /// We stop writing the Service rules, but answer until the successor does.
     HandingOver,
     StandingBy,
 }
