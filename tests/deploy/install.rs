@@ -65,7 +65,8 @@ fn doctor_finds_nothing(scene: &Scene) {
         assert!(passed(&printed, check), "{check}: {printed}");
     }
 
-    let pid = scene.node.run("grep -lzx '8640[0]' /proc/[0-9]*/cmdline || true");
+    // Silently, since other processes end while it reads.
+    let pid = scene.node.run("grep -slzx '8640[0]' /proc/[0-9]*/cmdline || true");
     let pid = pid.trim_matches(|it: char| !it.is_ascii_digit());
     let printed = debug(scene, &format!("PID={pid}\n{}", commands("install", "Probe from a pod")[0]));
     assert!(passed(&printed, "pod-probe") && printed.contains("Nothing found."), "{printed}");

@@ -73,19 +73,21 @@ pub fn with_a_kubelet(story: impl FnOnce(&Scene)) {
 
 /// Prints a line for each container of each state of a pod, with the exits that it has had.
 fn watch_endings(scene: &Scene) -> Process {
-    let exit = |state| format!("{{.{state}.terminated.reason}}={{.{state}.terminated.exitCode}}");
-    let line = format!("{{.name}} {{.image}} {} {}", exit("state"), exit("lastState"));
-    let output = format!(r#"--output=jsonpath={{range .status.containerStatuses[*]}}{line}{{"\n"}}{{end}}"#);
+    let output = concat!(
+        "--output=go-template={{range .status.containerStatuses}}{{.name}} {{.image}}",
+        "{{with .state.terminated}} {{.reason}}={{.exitCode}}{{end}}",
+        "{{with .lastState.terminated}} {{.reason}}={{.exitCode}}{{end}}\n{{end}}",
+    );
     let kubeconfig = format!("--kubeconfig={}", scene.cluster.api().kubeconfig().display());
     let cache = format!("--cache-dir={}", scene.operator.file("cache").display());
-    scene.lab.gateway().spawn("kubectl", &[&kubeconfig, &cache, "get", "pods", "-A", "--watch", &output])
+    scene.lab.gateway().spawn("kubectl", &[&kubeconfig, &cache, "get", "pods", "-A", "--watch", output])
 }
 
 fn expect_every_daemon_to_have_ended_well(endings: &str) {
     let daemons = endings.lines().filter(|line| line.starts_with("portolan localhost/lab/portolan"));
     let exits: BTreeSet<_> = daemons.flat_map(|line| line.split(' ').skip(2)).collect();
     // The kubelet says the last of a container that never ran, or that it has already removed.
-    let abnormal = exits.iter().any(|exit| !["=", "Completed=0", "ContainerStatusUnknown=137"].contains(exit));
+    let abnormal = exits.iter().any(|exit| !["Completed=0", "ContainerStatusUnknown=137"].contains(exit));
     assert!(exits.contains("Completed=0") && !abnormal, "the daemons' containers ended with {exits:?}");
 }
 
