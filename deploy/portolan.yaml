@@ -5,14 +5,16 @@ kind: ServiceAccount
 metadata:
   name: portolan
   namespace: kube-system
-  labels: {app.kubernetes.io/name: portolan}
+  labels:
+    app.kubernetes.io/name: portolan
 ---
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: portolan
   namespace: kube-system
-  labels: {app.kubernetes.io/name: portolan}
+  labels:
+    app.kubernetes.io/name: portolan
 data:
   config.yaml: |
     apiVersion: portolan/v1alpha1
@@ -27,7 +29,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: portolan
-  labels: {app.kubernetes.io/name: portolan}
+  labels:
+    app.kubernetes.io/name: portolan
 rules:
   - apiGroups: [""]
     resources: [services, endpoints, namespaces, nodes]
@@ -56,7 +59,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: portolan
-  labels: {app.kubernetes.io/name: portolan}
+  labels:
+    app.kubernetes.io/name: portolan
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: portolan}
 subjects:
   - {kind: ServiceAccount, name: portolan, namespace: kube-system}
@@ -66,11 +70,14 @@ kind: DaemonSet
 metadata:
   name: portolan
   namespace: kube-system
-  labels: {app.kubernetes.io/name: portolan}
+  labels:
+    app.kubernetes.io/name: portolan
 spec:
   selector:
-    matchLabels: {app.kubernetes.io/name: portolan, app.kubernetes.io/component: daemon}
-  # The new pod starts beside the old one and takes over. The old one leads again if the new one dies.
+    matchLabels:
+      app.kubernetes.io/component: daemon
+      app.kubernetes.io/name: portolan
+  # In a rolling update the new pod starts beside the old one, which leads again if the new one dies.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
@@ -78,11 +85,11 @@ spec:
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: portolan
         app.kubernetes.io/component: daemon
+        app.kubernetes.io/name: portolan
       annotations:
         kubectl.kubernetes.io/default-container: portolan
-        portolan/restart-keys: "1e192766eb4f8a2c"
+        portolan/restart-keys: 1e192766eb4f8a2c
     spec:
       serviceAccountName: portolan
       priorityClassName: system-node-critical
@@ -96,8 +103,12 @@ spec:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions:
-                  - {key: portolan/proxy, operator: NotIn, values: [kube-proxy, static]}
+            - matchExpressions:
+              - key: portolan/proxy
+                operator: NotIn
+                values:
+                - kube-proxy
+                - static
       tolerations:
         - operator: Exists
       initContainers:
@@ -175,10 +186,12 @@ kind: DaemonSet
 metadata:
   name: portolan-dns-pod
   namespace: kube-system
-  labels: {app.kubernetes.io/name: portolan}
+  labels:
+    app.kubernetes.io/name: portolan
 spec:
   selector:
-    matchLabels: {app.kubernetes.io/name: portolan-dns-pod}
+    matchLabels:
+      app.kubernetes.io/name: portolan-dns-pod
   updateStrategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
@@ -202,8 +215,11 @@ spec:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions:
-                  - {key: portolan/proxy, operator: NotIn, values: [kube-proxy]}
+            - matchExpressions:
+              - key: portolan/proxy
+                operator: NotIn
+                values:
+                - kube-proxy
       tolerations:
         - operator: Exists
       securityContext:

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 use portolan_common::model::ServiceKey;
 
 #[derive(Parser)]
@@ -35,8 +35,11 @@ pub enum Command {
     },
     /// Look for what keeps Services and DNS from working on this node. A fault gives a non-zero exit
     Doctor(Doctor),
-    /// Check a configuration file
-    Check { file: PathBuf },
+    /// Check a configuration
+    Check {
+        /// A configuration, or its ConfigMap as kubectl or `helm template` prints it. `-` is standard input
+        file: PathBuf,
+    },
     /// Turn the settings of CoreDNS and kube-proxy into a configuration. Notes go to standard error
     Import(Import),
     /// Print the JSON Schema of the configuration file
@@ -135,14 +138,20 @@ pub enum Awaited {
 }
 
 #[derive(Args)]
-#[group(required = true, multiple = true)]
+#[command(group(ArgGroup::new("input").args(["corefile", "kube_proxy_config"]).required(true).multiple(true)))]
 pub struct Import {
-    /// A Corefile, or its ConfigMap as kubectl prints it. `-` is standard input
+    /// A Corefile, or the ConfigMap of CoreDNS or kube-dns as kubectl prints it. `-` is standard input
     #[arg(long, value_name = "FILE")]
     pub corefile: Option<PathBuf>,
     /// A KubeProxyConfiguration, or its ConfigMap as kubectl prints it. `-` is standard input
     #[arg(long, value_name = "FILE")]
     pub kube_proxy_config: Option<PathBuf>,
+    /// A node's /etc/resolv.conf. Its servers are copied wherever Portolan cannot follow that file
+    #[arg(long, value_name = "FILE", requires = "corefile")]
+    pub resolv_conf: Option<PathBuf>,
+    /// Exit with a failure if anything was not carried over
+    #[arg(long)]
+    pub strict: bool,
 }
 
 #[derive(Args)]

@@ -17,14 +17,26 @@ pub fn read_from(source: impl Read, limit: u64) -> io::Result<String> {
     if bytes.len() as u64 > limit {
         return Err(io::Error::other(format!("it is larger than the limit of {} MiB", limit >> 20)));
     }
-    let text = encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n");
-    drop(bytes);
+    bytes.shrink_to_fit();
+    // The usual file needs no change, and is never copied.
+    let mut text = match String::from_utf8(bytes) {
+        Ok(text) => text,
+        Err(error) => encoding_rs::UTF_8.decode(error.as_bytes()).0.into_owned(),
+    };
+    if text.starts_with('\u{feff}') {
+        text.remove(0);
+    }
     // A crash can zero the end of a file. Its readers would take what is left for the whole, and drop the rest.
     if text.contains('\0') {
         let cause = "it holds zero bytes, as a damaged file does, or UTF-16 with no byte-order mark: save it as UTF-8";
         return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
     }
-    Ok(text.replace('\r', "\n").replace('\u{a0}', " "))
+    for (odd, plain) in [("\r\n", "\n"), ("\r", "\n"), ("\u{a0}", " ")] {
+        if text.contains(odd) {
+            text = text.replace(odd, plain);
+        }
+    }
+    Ok(text)
 }
 
 #[cfg(test)]

@@ -1,10 +1,27 @@
 image:
   repository: localhost/portolan
-  # By default, the chart's appVersion.
+  # By default, the chart's appVersion. In a file, quote a tag that YAML would read as another number, such as "0123".
   tag: ""
   pullPolicy: IfNotPresent
   # Names of Secrets.
   pullSecrets: []
+
+# In the place of `portolan` in the label app.kubernetes.io/name, and in the objects' names. Set it before you install.
+nameOverride: ""
+# The same for the objects' names alone.
+fullnameOverride: ""
+# For every object and pod.
+commonLabels: {}
+
+serviceAccount:
+  # With false, `name` is that of an account which exists.
+  create: true
+  # By default, the name of the other objects.
+  name: ""
+  annotations: {}
+rbac:
+  # Whether the chart gives the account its permissions.
+  create: true
 
 # The daemon's Config. Without apiServers, the chart looks the address up in the cluster.
 config: {}
@@ -35,7 +52,9 @@ dns:
     replicas: 2
     resources:
       requests: {cpu: 50m, memory: 64Mi}
+    priorityClassName: system-cluster-critical
     nodeSelector: {}
+    affinity: {}
     tolerations:
       - {key: CriticalAddonsOnly, operator: Exists}
       - {key: node-role.kubernetes.io/control-plane, effect: NoSchedule}
@@ -47,7 +66,13 @@ hostPaths:
   # Only `doctor` reads it.
   cniConfig: /etc/cni/net.d
 
+prepare:
+  # The privileged init container, which sets sysctls. Without it, set them on the nodes yourself.
+  enabled: true
+
 update:
+  # Or OnDelete, with which a pod is replaced only when you delete it, and no second daemon takes over.
+  strategy: RollingUpdate
   # How many nodes may run two daemons at once.
   maxSurge: 10%
   # How long a new daemon must be ready before the old one is stopped.
@@ -61,13 +86,19 @@ probes:
 
 resources:
   requests: {cpu: 50m, memory: 64Mi}
+# For both DaemonSets. By default, system-node-critical, or the chart's own class with update.preempt=false.
+priorityClassName: ""
 nodeSelector: {}
+# The chart adds its rule for the label portolan/proxy to each required term.
+affinity: {}
 tolerations:
   - operator: Exists
 podLabels: {}
 podAnnotations: {}
 # Variables for the daemon and for `portolan-dns`, such as [{name: HTTPS_PROXY, value: "http://192.0.2.8:3128"}].
 extraEnv: []
+# More arguments of `portolan run`, such as [--log-format=json].
+extraArgs: []
 # For the daemon and for `portolan-dns`, such as a hosts file or private CA roots.
 extraVolumes: []
 extraVolumeMounts: []
@@ -76,4 +107,11 @@ serviceMonitor:
   # For the Prometheus operator. It also opens the metrics port on every address of the node.
   enabled: false
   interval: 30s
+  labels: {}
+  # These come after the chart's own, which adds the label `node`.
+  relabelings: []
+  metricRelabelings: []
+prometheusRule:
+  # The alerts of deploy/monitoring, for the Prometheus operator.
+  enabled: false
   labels: {}

@@ -130,3 +130,12 @@ tests:
       - eval_time: 26m
         expr: count by (alertname) (ALERTS{alertstate="firing"})
         exp_samples: [{labels: '{alertname="PortolanDnsPodUnused"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="portolan",instance="a"}', values: 1x50}
+      - {series: 'portolan_problems{job="portolan",instance="a"}', values: 0x9 7x30}
+    promql_expr_test:
+      - {eval_time: 20m, expr: 'ALERTS{alertstate="firing"}'}
+      - eval_time: 26m
+        expr: count by (alertname) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{alertname="PortolanNotFullyServed"}', value: 1}]

@@ -68,6 +68,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Services are served from Endpoints. Check kube-controller-manager's EndpointSlice controllers.
+      - alert: PortolanNotFullyServed
+        expr: max by (job) (portolan_problems) > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: A node does not serve some object in full. `portolan status` there names it and the cause.
       - alert: PortolanDnsFailing
         expr: >-
           sum by (job, instance) (rate(portolan_dns_queries_total{result="SERVFAIL"}[5m]))

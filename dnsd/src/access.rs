@@ -2,12 +2,14 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use foldhash::HashSet;
 use ipnet::IpNet;
 use nix::sys::socket::SockaddrStorage;
 use portolan_common::cache::View;
 use portolan_common::config::Config;
 use portolan_common::model::{Family, ServiceKey};
 
+use crate::per_service::PerService;
 use crate::wire::Transport;
 
 /// What the Internet does not route, and so what clusters take their addresses from.
@@ -49,6 +51,7 @@ pub struct Access {
     pods: Vec<IpNet>,
     subnets: Vec<IpNet>,
     dns_service: Option<ServiceKey>,
+    dns_endpoints: PerService<HashSet<IpAddr>>,
 }
 
 impl Access {
@@ -64,6 +67,7 @@ impl Access {
             pods: config.proxy.cluster_cidrs.clone(),
             subnets: IpNet::aggregate(&subnets.copied().collect()),
             dns_service: config.dns.service.clone(),
+            dns_endpoints: PerService::new(|service| service.endpoints().map(|endpoint| endpoint.address).collect()),
         }
     }
 
@@ -96,7 +100,7 @@ impl Access {
     /// A node asks the others just when its own daemon is down, and so is not a ready endpoint.
     fn is_dns_endpoint(&self, client: IpAddr, view: &View) -> bool {
         let service = view.dns_service(self.dns_service.as_ref());
-        service.is_some_and(|service| service.endpoints().any(|endpoint| endpoint.address == client))
+        service.is_some_and(|service| self.dns_endpoints.of(service).contains(&client))
     }
 
     /// Whether a Service or pod may have this address, as far as can be told without a view.

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use arc_swap::ArcSwap;
 use portolan_common::cache::SharedView;
 use tokio::runtime::Handle;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::timeout;
 
 use crate::access::Client;
 use crate::answer::{Context, Need, Settings, Step, Waited};
@@ -19,8 +20,8 @@ use crate::wire::Shuffler;
 /// How long a cluster query is held at start. SERVFAIL would make resolvers try their next search domain.
 const SYNC_PATIENCE: Duration = Duration::from_secs(2);
 const MAX_HELD: usize = 4096;
-/// The view, then an upstream, and once more if settings or an alias changed meanwhile.
-const MAX_WAITS: usize = 3;
+/// An upstream, the view, the upstream of an alias, and once more if settings or an alias changed meanwhile.
+const MAX_WAITS: usize = 4;
 /// One set for the slow path, and the rest for UDP threads in turn.
 const COUNTER_SETS: usize = 9;
 
@@ -30,9 +31,13 @@ pub struct Engine {
     pub counters: Box<[Counters]>,
     /// The thread on which queries wait and upstreams are asked.
     pub forwarding: Handle,
+    pub held: Arc<Semaphore>,
     next_counters: AtomicUsize,
-    held: Semaphore,
+    unfinished: watch::Sender<()>,
 }
+
+/// Held for each query that has to wait, until its reply is sent.
+pub type Unfinished = watch::Receiver<()>;
 
 impl Engine {
     pub fn new(settings: Settings, view: SharedView, forwarding: Handle) -> Self {
@@ -42,7 +47,8 @@ impl Engine {
             counters: std::iter::repeat_with(Counters::default).take(COUNTER_SETS).collect(),
             forwarding,
             next_counters: AtomicUsize::new(0),
-            held: Semaphore::new(MAX_HELD),
+            held: Arc::new(Semaphore::new(MAX_HELD)),
+            unfinished: watch::Sender::default(),
         }
     }
 
@@ -52,6 +58,15 @@ impl Engine {
 
     pub fn counters_for_a_thread(&self) -> &Counters {
         &self.counters[1 + self.next_counters.fetch_add(1, Relaxed) % (COUNTER_SETS - 1)]
+    }
+
+    pub fn unfinished(&self) -> Unfinished {
+        self.unfinished.subscribe()
+    }
+
+    /// Waits until nobody holds an [`Unfinished`].
+    pub async fn finished(&self) {
+        self.unfinished.closed().await;
     }
 
     pub fn refresh(&self, lookup: Lookup, counters: &Counters) {
@@ -65,7 +80,7 @@ impl Engine {
             static SCRATCH: RefCell<(Shuffler, Vec<u8>)> = (Shuffler::default(), vec![0; u16::MAX.into()]).into();
         }
         let (settings, view, counters) = (self.settings.load(), self.view.load(), self.slow_counters());
-        let context = Context { settings: &settings, view: &view, counters, now: Instant::now() };
+        let context = Context { settings: &settings, view: &view, counters, held: &self.held, now: Instant::now() };
         SCRATCH.with_borrow_mut(|(shuffler, out)| match context.answer(packet, client, waited, shuffler, out) {
             Step::Send { len, refresh } => {
                 refresh.into_iter().for_each(|lookup| self.refresh(lookup, counters));
@@ -81,8 +96,8 @@ impl Engine {
         let (mut waited, started) = (Waited::default(), Instant::now());
         for round in 1..=MAX_WAITS {
             match need {
-                Need::Sync => waited.in_vain = !self.hold().await,
-                Need::Upstream(lookup) => waited.fetched = Some((lookup.key.clone(), lookup.resolve().await)),
+                Need::Sync(_place) => waited.in_vain = timeout(SYNC_PATIENCE, self.view.synced()).await.is_err(),
+                Need::Upstream(lookup) => waited.fetched.push((lookup.key.clone(), lookup.resolve().await)),
             }
             waited.in_vain |= round == MAX_WAITS;
             match self.answer(&packet, client, &waited) {
@@ -92,13 +107,27 @@ impl Engine {
         }
         None
     }
+}
 
-    /// Says whether the view synced in time.
-    async fn hold(&self) -> bool {
-        let Ok(_place) = self.held.try_acquire() else {
-            self.slow_counters().shed.add();
-            return false;
-        };
-        tokio::time::timeout(SYNC_PATIENCE, self.view.synced()).await.is_ok()
+#[cfg(test)]
+mod tests {
+    use portolan_common::config::Config;
+
+    use super::*;
+    use crate::answer::NodeFacts;
+    use crate::{Audience, Transport};
+
+    #[tokio::test]
+    async fn beyond_the_limit_a_query_for_the_missing_view_fails_before_it_costs_a_task() {
+        let settings = Settings::new(&Config::default(), &NodeFacts::default(), None).unwrap();
+        let engine = Engine::new(settings, SharedView::default(), Handle::current());
+        let client =
+            Client { address: ([127, 0, 0, 1], 1).into(), transport: Transport::Udp, audience: Audience::Node };
+        let query = b"\0\0\0\0\0\x01\0\0\0\0\0\0\x07cluster\x05local\0\0\x01\0\x01";
+        let ask = || engine.answer(query, client, &Waited::default());
+        let mut waiting: Vec<_> = std::iter::from_fn(|| ask().err()).take(2 * MAX_HELD).collect();
+        assert_eq!(waiting.len(), MAX_HELD);
+        waiting.pop();
+        assert!(ask().is_err());
     }
 }

@@ -12,6 +12,7 @@ mod forward;
 mod listen;
 mod liveness;
 mod offline;
+mod per_service;
 mod query_log;
 mod server;
 mod stats;

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 /// Long enough for a starved node, where a restart would help nobody.
 const STUCK_AFTER: Duration = Duration::from_secs(10);
+const UNRESPONSIVE_AFTER: Duration = Duration::from_millis(1500);
 const WAITING: u64 = u64::MAX;
 
 pub struct Liveness {
@@ -34,7 +35,15 @@ impl Liveness {
     }
 
     pub fn is_alive(&self, now: Instant) -> bool {
-        let earliest = self.millis(now).saturating_sub(STUCK_AFTER.as_millis() as u64);
+        self.none_is_busy_for(STUCK_AFTER, now)
+    }
+
+    pub fn is_responsive(&self, now: Instant) -> bool {
+        self.none_is_busy_for(UNRESPONSIVE_AFTER, now)
+    }
+
+    fn none_is_busy_for(&self, limit: Duration, now: Instant) -> bool {
+        let earliest = self.millis(now).saturating_sub(limit.as_millis() as u64);
         self.threads.lock().iter().all(|since| Arc::strong_count(since) > 1 && since.load(Relaxed) >= earliest)
     }
 
@@ -68,7 +77,8 @@ mod tests {
         let (pulse, now) = (liveness.register(), Instant::now());
         assert!(liveness.is_alive(now + 100 * STUCK_AFTER));
         pulse.busy(now);
-        assert!(liveness.is_alive(now + STUCK_AFTER / 2));
+        assert!(liveness.is_responsive(now + UNRESPONSIVE_AFTER / 2));
+        assert!(liveness.is_alive(now + STUCK_AFTER / 2) && !liveness.is_responsive(now + STUCK_AFTER / 2));
         assert!(!liveness.is_alive(now + 2 * STUCK_AFTER));
     }
 

@@ -6,11 +6,13 @@ use std::time::Instant;
 
 use portolan_common::cache::View;
 use portolan_common::config::Config;
+use tokio::sync::Semaphore;
 
 use crate::access::Client;
 use crate::answer::{Context, Need, NodeFacts, Settings, Step, Waited};
 use crate::forward::Entry;
 use crate::stats::Counters;
+use crate::wire::message::Message;
 use crate::wire::{Rcode, Shuffler};
 use crate::{Audience, Error, Transport};
 
@@ -18,6 +20,7 @@ use crate::{Audience, Error, Transport};
 pub struct Offline {
     settings: Settings,
     counters: Counters,
+    held: Arc<Semaphore>,
     shuffler: Shuffler,
     out: Vec<u8>,
 }
@@ -28,6 +31,7 @@ impl Offline {
         Ok(Self {
             settings,
             counters: Counters::default(),
+            held: Arc::new(Semaphore::new(1)),
             shuffler: Shuffler::default(),
             out: vec![0; u16::MAX.into()],
         })
@@ -42,19 +46,19 @@ impl Offline {
         upstream: Option<&[u8]>,
     ) -> Option<&[u8]> {
         let now = Instant::now();
-        let context = Context { settings: &self.settings, view, counters: &self.counters, now };
+        let context = Context { settings: &self.settings, view, counters: &self.counters, held: &self.held, now };
         let client = Client { address: (Ipv4Addr::LOCALHOST, 0).into(), transport, audience: Audience::Node };
         let mut waited = Waited::default();
         loop {
             match context.answer(packet, client, &waited, &mut self.shuffler, &mut self.out) {
                 Step::Send { len, .. } => return Some(&self.out[..len]),
                 Step::Silence => return None,
-                Step::Wait(Need::Sync) => {}
+                Step::Wait(Need::Sync(_)) => {}
                 Step::Wait(Need::Upstream(lookup)) => {
-                    let entry =
-                        upstream.and_then(|reply| Entry::parse(reply, &self.settings.forwarder.cache.config, now));
+                    let reply = upstream.and_then(|reply| Message::read(reply.to_vec()));
+                    let entry = reply.and_then(|reply| Entry::new(&reply, &self.settings.forwarder.plan, now));
                     let entry = entry.unwrap_or_else(|| Entry::failure(Rcode::SERVFAIL, now));
-                    waited.fetched = Some((lookup.key, Arc::new(entry)));
+                    waited.fetched.push((lookup.key, Arc::new(entry)));
                 }
             }
             waited.in_vain = true;

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, TcpListener, UdpSocket};
 use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
@@ -20,7 +21,9 @@ use crate::listen::{Connections, tcp, udp};
 use crate::liveness::Liveness;
 use crate::{Audience, Error, Stats, access};
 
-/// How often files are looked at, and runtimes show that they are alive.
+/// How often runtimes show that they are alive.
+const PULSE: Duration = Duration::from_millis(500);
+/// How often files are looked at.
 const TICK: Duration = Duration::from_secs(1);
 /// How often the node's addresses are read, and a client that was turned away is logged.
 const SLOW_TICK: Duration = Duration::from_secs(60);
@@ -59,6 +62,7 @@ pub struct Server {
     /// Apart from forwarding, so that a flood of external names does not slow cluster names over TCP either.
     tcp: Runtime,
     _forwarding: Runtime,
+    _follower: mpsc::Sender<()>,
 }
 
 impl Server {
@@ -77,12 +81,25 @@ impl Server {
         let tcp = Runtime::start("dns-tcp", &liveness).map_err(Error::Thread)?;
         let engine = Arc::new(Engine::new(settings, view, forwarding.handle.clone()));
         let inputs = Arc::new(Mutex::new(inputs));
-        forwarding.handle.spawn(follow_the_node(engine.clone(), inputs.clone()));
+        let (_follower, stopped) = mpsc::channel();
+        let (followed, followers_inputs) = (engine.clone(), inputs.clone());
+        // On a thread of its own, since a file may take long to read, or hang with its file system.
+        let follower = std::thread::Builder::new().name("dns-files".into());
+        follower.spawn(move || follow_the_node(&followed, &followers_inputs, &stopped)).map_err(Error::Thread)?;
         let udp_threads = match config.dns.threads {
             0 => std::thread::available_parallelism().map_or(1, |cpus| (cpus.get() / 4).clamp(1, 4)),
             threads => threads.into(),
         };
-        Ok(Self { engine, inputs, liveness, connections: Arc::default(), udp_threads, tcp, _forwarding: forwarding })
+        Ok(Self {
+            engine,
+            inputs,
+            liveness,
+            connections: Arc::default(),
+            udp_threads,
+            tcp,
+            _forwarding: forwarding,
+            _follower,
+        })
     }
 
     /// How many UDP sockets each listener should have. It does not change while the server runs.
@@ -102,9 +119,19 @@ impl Server {
         Ok(Serving { _udp, tcp: tcp.abort_handle() })
     }
 
+    /// Waits for a moment at which no query waits for its answer.
+    pub async fn finished(&self) {
+        self.engine.finished().await;
+    }
+
     /// False if a thread is stuck or dead.
     pub fn is_alive(&self) -> bool {
         self.liveness.is_alive(Instant::now())
+    }
+
+    /// False sooner than [`Self::is_alive`]: when clients would be better off with another server.
+    pub fn is_responsive(&self) -> bool {
+        self.liveness.is_responsive(Instant::now())
     }
 
     /// Applies to the next query, and loses none. After an error, the old settings stay.
@@ -166,11 +193,10 @@ impl Inputs {
     }
 }
 
-async fn follow_the_node(engine: Arc<Engine>, inputs: Arc<Mutex<Inputs>>) {
+fn follow_the_node(engine: &Engine, inputs: &Mutex<Inputs>, stopped: &mpsc::Receiver<()>) {
     let (mut last_read, mut last_warning) = (Instant::now(), None::<Instant>);
     let mut stranger = None;
-    loop {
-        tokio::time::sleep(TICK).await;
+    while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
         let mut inputs = inputs.lock();
         stranger = engine.counters.iter().filter_map(|counters| counters.stranger.lock().take()).last().or(stranger);
         if let Some(client) = stranger.filter(|_| last_warning.is_none_or(|last| last.elapsed() >= SLOW_TICK)) {
@@ -183,7 +209,7 @@ async fn follow_the_node(engine: Arc<Engine>, inputs: Arc<Mutex<Inputs>>) {
             changed |= inputs.read_interfaces();
             (last_read, stranger) = (Instant::now(), None);
         }
-        if changed && let Err(error) = inputs.apply(&engine) {
+        if changed && let Err(error) = inputs.apply(engine) {
             tracing::warn!("DNS keeps its previous settings: {error}");
         }
     }
@@ -198,7 +224,7 @@ struct Runtime {
 impl Runtime {
     fn start(name: &str, liveness: &Arc<Liveness>) -> io::Result<Self> {
         let (_stop, mut stopped) = oneshot::channel();
-        let (started, handle) = std::sync::mpsc::channel();
+        let (started, handle) = mpsc::channel();
         let pulse = liveness.register();
         // Built on its own thread, because a runtime must not be dropped inside another.
         std::thread::Builder::new().name(name.into()).spawn(move || {
@@ -208,7 +234,7 @@ impl Runtime {
             };
             let _ = started.send(Ok(runtime.handle().clone()));
             runtime.block_on(async {
-                while tokio::time::timeout(TICK, &mut stopped).await.is_err() {
+                while tokio::time::timeout(PULSE, &mut stopped).await.is_err() {
                     pulse.busy(Instant::now());
                 }
             });

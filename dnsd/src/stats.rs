@@ -126,7 +126,7 @@ impl Outcome {
     }
 }
 
-/// Where a reply came from. For an alias, that is where its target's did.
+/// Where a reply came from. For an ExternalName, that is where its target's did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
     Cluster,

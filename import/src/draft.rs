@@ -33,16 +33,20 @@ impl Draft {
         self.note(Fate::Unneeded, setting, reason);
     }
 
-    /// Makes the change if `portolan check` would pass it. Otherwise the setting is lost, for the check's reason.
+    /// Makes the change if `portolan check` would pass it.
     pub fn set(&mut self, setting: &Setting, change: impl Fn(&mut Config)) -> bool {
+        let is_valid = self.accepts(setting, &change);
+        if is_valid {
+            change(&mut self.config);
+        }
+        is_valid
+    }
+
+    /// Whether `portolan check` would pass the change. If not, the setting is lost, for the check's reason.
+    pub fn accepts(&mut self, setting: &Setting, change: impl Fn(&mut Config)) -> bool {
         let mut trial = Config::default();
         change(&mut trial);
-        let fault = trial.faults().into_iter().next();
-        match &fault {
-            Some(fault) => self.lost(setting, fault.to_string()),
-            None => change(&mut self.config),
-        }
-        fault.is_none()
+        trial.faults().first().inspect(|fault| self.lost(setting, fault.to_string())).is_none()
     }
 
     pub fn finish(self) -> Result<Imported, Error> {

@@ -14,8 +14,13 @@ pub struct Imported {
 }
 
 impl Imported {
+    /// How many notes tell of this fate.
+    pub fn count(&self, fate: Fate) -> usize {
+        self.notes.iter().filter(|note| note.fate == fate).count()
+    }
+
     pub fn summary(&self) -> String {
-        let count = |fate| format!("{} {fate}", self.notes.iter().filter(|note| note.fate == fate).count());
+        let count = |fate| format!("{} {fate}", self.count(fate));
         format!("Imported, with notes: {}.", [Fate::Lost, Fate::Changed, Fate::Unneeded].map(count).join(", "))
     }
 }

@@ -19,6 +19,9 @@ pub struct Input {
     pub(crate) text: Text,
     /// Where the files that it names are. With `None`, no file is opened.
     folder: Option<PathBuf>,
+    pub(crate) is_piped: bool,
+    /// That of a node, which is the one that CoreDNS's pod has.
+    pub(crate) resolv_conf: Option<Text>,
 }
 
 impl Input {
@@ -26,14 +29,25 @@ impl Input {
     pub fn read(path: &Path) -> Result<Self, Error> {
         if path == Path::new("-") {
             let text = Text::loaded("standard input", text_file::read_from(std::io::stdin(), MAX_INPUT))?;
-            return Ok(Self { text, folder: Some(PathBuf::new()) });
+            return Ok(Self { text, folder: Some(PathBuf::new()), is_piped: true, resolv_conf: None });
         }
-        Ok(Self { text: Text::read(path)?, folder: path.parent().map(Path::to_owned) })
+        let (text, folder) = (Text::read(path)?, path.parent().map(Path::to_owned));
+        Ok(Self { text, folder, is_piped: false, resolv_conf: None })
     }
 
     /// An input with no other file around it.
     pub fn alone(name: &str, text: &str) -> Self {
-        Self { text: Text::new(name, text), folder: None }
+        Self { text: Text::new(name, text), folder: None, is_piped: false, resolv_conf: None }
+    }
+
+    /// Adds a node's resolv.conf to a Corefile. Its servers are copied wherever Portolan cannot follow the file.
+    pub fn with_resolv_conf(self, file: Self) -> Self {
+        Self { resolv_conf: Some(file.text), ..self }
+    }
+
+    /// As messages name it.
+    pub fn place(&self) -> Place {
+        self.text.whole()
     }
 
     pub(crate) fn folder(&self) -> Files {
@@ -85,10 +99,14 @@ impl Text {
         Document::parse_all(&self.body).map_err(|fault| self.place(fault.line).error(fault.cause))
     }
 
-    /// The keys of all ConfigMaps among this text's `documents`, in Lists too.
     pub fn config_map_keys(&self, documents: &[Document]) -> Vec<Key> {
+        self.config_maps(documents).into_iter().flat_map(|map| map.keys).collect()
+    }
+
+    /// All ConfigMaps among this text's `documents`, in Lists too.
+    pub fn config_maps(&self, documents: &[Document]) -> Vec<ConfigMap> {
         let lines: Vec<_> = self.body.lines().collect();
-        let mut keys = Vec::new();
+        let mut maps = Vec::new();
         for document in documents {
             let root = document.value();
             let items = root["items"].as_array().into_iter().flatten().enumerate();
@@ -99,6 +117,7 @@ impl Text {
                     continue;
                 }
                 let map = object["metadata"]["name"].as_str().unwrap_or("ConfigMap");
+                let mut keys = Vec::new();
                 for (name, value) in object["data"].as_object().into_iter().flatten() {
                     let Value::String(body) = value else { continue };
                     // Only in a literal block does each line of the value have its own line in the file.
@@ -113,10 +132,18 @@ impl Text {
                     };
                     keys.push(Key { map: map.into(), name: name.clone(), text });
                 }
+                let place = self.place(document.line_of(&format!("{path}metadata.name")));
+                maps.push(ConfigMap { name: map.into(), place, keys });
             }
         }
-        keys
+        maps
     }
+}
+
+pub(crate) struct ConfigMap {
+    pub name: String,
+    pub place: Place,
+    pub keys: Vec<Key>,
 }
 
 pub(crate) struct Key {
@@ -157,6 +184,21 @@ impl Files {
                 let beside = path.strip_prefix(MOUNT).map(matches).ok().filter(|found| !found.is_empty());
                 beside.unwrap_or_else(|| matches(path)).iter().map(|path| Text::read(path)).collect()
             }
+        }
+    }
+
+    /// One file that came with the Corefile. This machine's file of the same path is not the one that CoreDNS reads.
+    pub fn given(&self, written: &str) -> Result<Option<Text>, Error> {
+        let path = Path::new(written);
+        let beside = path.strip_prefix(MOUNT).ok().or(path.is_relative().then_some(path));
+        let Some(name) = beside.or(path.file_name().map(Path::new)) else { return Ok(None) };
+        Ok(self.find(&Pattern::escape(&name.to_string_lossy()))?.into_iter().next())
+    }
+
+    pub fn how_to_give(&self) -> &'static str {
+        match self {
+            Self::Keys(_) => "pass a ConfigMap that has it as a key, in the same List",
+            Self::Folder(_) => "put it in the Corefile's folder",
         }
     }
 

@@ -2,7 +2,9 @@
 //!
 //! `input` finds the texts, `corefile` reads a Corefile's syntax and `dns` its meaning, and `kube_proxy` does both for
 //! a KubeProxyConfiguration. They write to a `draft`, which takes only valid settings, and a note for all the rest.
+//! `check` finds Portolan's own configuration in the same kinds of input.
 
+mod check;
 mod corefile;
 mod dns;
 mod draft;
@@ -11,6 +13,7 @@ mod input;
 mod kube_proxy;
 mod note;
 
+pub use crate::check::{Checked, check};
 use crate::draft::Draft;
 pub use crate::imported::Imported;
 pub use crate::input::Input;

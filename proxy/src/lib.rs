@@ -12,6 +12,7 @@ mod node;
 pub mod plan;
 mod proxy;
 
+pub use dns_intercept::lease::Lease;
 pub use dns_intercept::table::{Detour, Diversion};
 pub use dns_intercept::{DnsAddresses, forget_flows_to};
 pub use error::Error;

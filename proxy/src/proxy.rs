@@ -9,7 +9,7 @@ use crate::health_checks::{HealthCheckIndex, HealthChecks};
 use crate::inspect::explain::{self, PortReport};
 use crate::kernel::Drift;
 use crate::kernel::conntrack::{self, Cleaner};
-use crate::kernel::nftables::has_rules;
+use crate::kernel::nftables::inherited::InheritedRules;
 use crate::modes::userspace::Userspace;
 use crate::modes::{self, Dataplane, Flows, Started};
 use crate::plan::planner::Planner;
@@ -39,6 +39,7 @@ pub struct Proxy {
     has_worked: bool,
     /// The view is from the state file, and the kernel has rules that may be newer.
     deferring: bool,
+    inherited: InheritedRules,
 }
 
 impl Proxy {
@@ -63,6 +64,7 @@ impl Proxy {
             leftovers,
             has_worked: false,
             deferring: false,
+            inherited: InheritedRules::default(),
         })
     }
 
@@ -94,7 +96,7 @@ impl Proxy {
         let dns_services = self.planner.set_own_dns(&dns);
         let changes = self.planner.update(view, changed.into_iter().chain(dns_services));
         let host = Host::new(&self.config, view, dns);
-        self.deferring = !view.is_live() && !self.has_worked && self.mode != Mode::Userspace && has_rules();
+        self.deferring = !view.is_live() && !self.has_worked && self.inherits_rules();
         if self.deferring {
             return Ok(self.health_checks.take_changed(&host));
         }
@@ -118,7 +120,7 @@ impl Proxy {
     /// Whether another program has changed our rules. Unless it has not, the next [`Self::sync`] repairs them.
     pub fn drift(&mut self) -> Drift {
         let drift = match self.deferring {
-            true if has_rules() => Drift::None,
+            true if self.inherited.exist() => Drift::None,
             true => Drift::Seen,
             false => self.dataplanes.iter_mut().map(|dataplane| dataplane.drift()).max().unwrap_or(Drift::None),
         };
@@ -131,6 +133,21 @@ impl Proxy {
     /// Each Service that does not get an address which it asks for, and why.
     pub fn conflicts(&self) -> Vec<(ServiceKey, String)> {
         self.planner.conflicts().map(|(service, cause)| (service.clone(), cause)).collect()
+    }
+
+    /// Whether rules that an earlier daemon wrote since the host started carry this mode's traffic.
+    pub fn inherits_rules(&mut self) -> bool {
+        self.mode != Mode::Userspace && self.inherited.exist()
+    }
+
+    /// The [`Self::conflicts`], and each Service that the mode does not serve in full, with why.
+    pub fn problems(&self) -> Vec<(ServiceKey, String)> {
+        let mut problems = self.conflicts();
+        problems.extend(self.dataplanes.iter().flat_map(|dataplane| dataplane.unserved()));
+        // Several frontends of a Service may have the same one.
+        problems.sort_unstable();
+        problems.dedup();
+        problems
     }
 
     pub fn explain(&mut self, service: &Service) -> Vec<PortReport> {

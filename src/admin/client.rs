@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use serde::de::DeserializeOwned;
 
-use super::{Request, SOCKET, short_path};
+use super::{Request, SOCKET, has_leader, short_path};
 
 const DEADLINE: Duration = Duration::from_secs(30);
 
@@ -29,6 +29,10 @@ pub fn connect(state_dir: &Path, request: &Request) -> io::Result<UnixStream> {
 
 pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> anyhow::Result<T> {
     let stream = connect(state_dir, request).map_err(|error| match error.kind() {
+        ErrorKind::NotFound | ErrorKind::ConnectionRefused if has_leader(state_dir) => anyhow!(
+            "the daemon has no control socket in {state_dir:?}: it is starting or handing over, or it cannot write \
+             to its state directory, which its log then says"
+        ),
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
             anyhow!("no daemon is running with the state directory {state_dir:?} (see --state-dir)")
         }

@@ -7,7 +7,7 @@ pub mod dns_pod;
 pub mod report;
 mod server;
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
@@ -18,6 +18,7 @@ pub use client::{ask, connect, connect_to};
 pub use server::{listen, listen_for_anyone, read_request, reply};
 
 pub const SOCKET: &str = "control.sock";
+pub const LOCK: &str = "writer.lock";
 
 /// Daemons of different versions meet in an upgrade, so these keep their form.
 #[derive(Debug, Serialize, Deserialize)]
@@ -33,6 +34,13 @@ pub enum Request {
     ProbeFromPod(report::Targets),
     /// Answered as `daemon::leader::handover` describes, not with JSON.
     TakeOver,
+}
+
+/// Whether a daemon holds the lock of this state directory, or, where that file is missing, of the directory itself.
+pub fn has_leader(state_dir: &Path) -> bool {
+    let lock = Some(state_dir.join(LOCK)).filter(|lock| lock.exists());
+    let lock = File::open(lock.as_deref().unwrap_or(state_dir));
+    lock.is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
 /// A socket's path may have only 107 bytes, so it goes through the open directory, however long that one's path is.

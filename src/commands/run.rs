@@ -39,7 +39,7 @@ pub fn main(arguments: &cli::Run) -> anyhow::Result<()> {
             stopped = &mut stop => return stopped,
             source = open_source(arguments, &config, &node_name) => source?,
         };
-        let state_dir = StateDir::open(&arguments.state.state_dir)?;
+        let state_dir = StateDir::open_or_do_without(&arguments.state.state_dir)?;
         tracing::info!(node = ?node_name, "Portolan {} is starting", env!("CARGO_PKG_VERSION"));
         let listen = |path| admin::listen(path).with_context(|| format!("cannot open the probe socket {path:?}"));
         let probes = arguments.probe_socket.as_deref().map(listen).transpose()?;

@@ -33,8 +33,9 @@ fn as_text(f: &mut String, report: &StatusReport) -> fmt::Result {
         "Services:  {}, with {} of {} endpoints ready",
         counts.services, counts.ready_endpoints, counts.endpoints
     )?;
+    let why_none = report.no_dns_because.as_ref().map(|reason| format!(" ({reason})"));
     let bypass = report.dns_bypassed_by.as_ref().map(|other| format!(" (but {other} takes pods' queries first)"));
-    writeln!(f, "DNS:       {}{}", listed(&report.dns_addresses), bypass.unwrap_or_default())?;
+    writeln!(f, "DNS:       {}{}", listed(&report.dns_addresses), why_none.or(bypass).unwrap_or_default())?;
     report.dns_paths.iter().try_for_each(|path| writeln!(f, "  {path}"))?;
     writeln!(f, "Repairs:   {}", report.drift_repairs)?;
     report.warnings.iter().try_for_each(|warning| writeln!(f, "Warning:   {warning}"))?;

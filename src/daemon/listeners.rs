@@ -2,6 +2,7 @@
 //!
 //! Binding a second socket to the port would not do: the kernel drops what is queued on the one that closes.
 
+use std::collections::HashSet;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::OwnedFd;
@@ -59,10 +60,23 @@ impl Listeners {
         udp.filter_map(|socket| socket.local_addr().ok()?.as_socket()).collect()
     }
 
-    /// Copies of all sockets in use.
-    pub fn duplicates(&self) -> io::Result<Vec<OwnedFd>> {
-        let in_use: Vec<_> = self.0.lock().in_use.iter().filter_map(Weak::upgrade).collect();
-        in_use.iter().flat_map(|sockets| &**sockets).map(|socket| Ok(socket.try_clone()?.into())).collect()
+    /// Makes every socket stay open when its part stops, and gives a copy of each, whether it is in use or spare.
+    pub fn keep_all(&self) -> io::Result<Vec<OwnedFd>> {
+        let Registry { in_use, spare } = &mut *self.0.lock();
+        let inode = |socket: &Socket| Ok(nix::sys::stat::fstat(socket)?.st_ino);
+        let kept: HashSet<_> = spare.iter().map(inode).collect::<io::Result<_>>()?;
+        for socket in in_use.iter().filter_map(Weak::upgrade).collect::<Vec<_>>().iter().flat_map(|all| &**all) {
+            if !kept.contains(&inode(socket)?) {
+                spare.push(socket.try_clone()?);
+            }
+        }
+        spare.iter().map(|socket| Ok(socket.try_clone()?.into())).collect()
+    }
+
+    #[cfg(test)]
+    pub fn count(&self) -> usize {
+        let registry = self.0.lock();
+        registry.spare.len() + registry.in_use.iter().filter(|entry| entry.strong_count() > 0).count()
     }
 
     pub fn set_spare(&self, sockets: Vec<OwnedFd>) {

@@ -18,6 +18,7 @@ mod state_file;
 mod sync;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use portolan_common::cache::SharedView;
 use portolan_common::config::Config;
@@ -30,8 +31,11 @@ use self::config_reload::ConfigFile;
 use self::gather::{Inspector, Lookout, StatusSources};
 use self::listeners::Listeners;
 use self::part::{Switch, Tasks};
-use self::state::{ConfigFileState, Published, Publisher, Readiness};
+use self::state::{ConfigFileState, Published, Publisher, Readiness, Stopping};
 use self::state_dir::StateDir;
+
+/// Longer than a query waits for its upstreams.
+const DRAIN: Duration = Duration::from_millis(3500);
 
 pub struct Setup {
     pub config: Config,
@@ -50,6 +54,8 @@ pub struct Daemon {
     tasks: Tasks,
     readiness: Readiness,
     state_file: Switch,
+    stopping: Publisher<Stopping>,
+    dns: Option<Arc<Server>>,
 }
 
 impl Daemon {
@@ -67,6 +73,7 @@ impl Daemon {
         let (dns_state, state_file_state) = (Publisher::default(), Publisher::default());
         let (dns_pods, policies) = (Publisher::default(), Publisher::default());
         let (problem_count, leadership) = (Publisher::default(), Publisher::default());
+        let (stopping, unserved_checks) = (Publisher::default(), Publisher::default());
 
         let readiness = Readiness::default();
         let published = Published {
@@ -111,7 +118,8 @@ impl Daemon {
             },
         };
         let (proxy, proxy_thread) = proxy::spawn(&mut tasks, handles);
-        let inspector = Inspector { reconciler: reconciler.clone(), proxy: proxy_thread };
+        let inspector =
+            Inspector { reconciler: reconciler.clone(), proxy: proxy_thread, checks: unserved_checks.subscribe() };
 
         let handles = dns::pods::Handles { state_dir: state_dir.clone(), view: view.clone(), state: dns_pods };
         let (serving_pods, dns_pod) = dns::pods::spawn(&mut tasks, server.clone(), handles);
@@ -120,6 +128,8 @@ impl Daemon {
             config: published.config.clone(),
             binding: wanted_binding,
             proxy: published.proxy.clone(),
+            leadership: leadership.subscribe(),
+            stopping: stopping.subscribe(),
             pods: published.dns_pods.clone(),
             serving_pods,
             policies: policies.subscribe(),
@@ -128,7 +138,7 @@ impl Daemon {
             state: dns_state,
             condition: readiness.register("DNS"),
         };
-        let dns = dns::spawn(&mut tasks, server.clone(), listeners.clone(), leftovers, handles);
+        let dns = dns::spawn(&mut tasks, server.clone(), listeners.clone(), leftovers, handles)?;
 
         let handles = kube_proxy::Handles {
             config: published.config.clone(),
@@ -170,6 +180,7 @@ impl Daemon {
         let handles = serve::Handles {
             published: published.clone(),
             health_checks: wanted_health_checks,
+            unserved_checks,
             source: source.clone(),
             view: view.clone(),
             dns: server.clone(),
@@ -178,7 +189,7 @@ impl Daemon {
         };
         let http = serve::spawn(&mut tasks, handles);
 
-        let lookout = Lookout::new(published.clone(), server, listeners.clone());
+        let lookout = Lookout::new(published.clone(), server.clone(), listeners.clone());
         let status =
             StatusSources { node_name, source, view: view.clone(), published: published.clone(), inspector, lookout };
         let handles = control::Handles { state_dir: state_dir.clone(), status, dns_pod };
@@ -202,7 +213,7 @@ impl Daemon {
             state: leadership,
         };
         leader::spawn(&mut tasks, handles, successors);
-        Ok(Self { tasks, readiness, state_file })
+        Ok(Self { tasks, readiness, state_file, stopping, dns: server })
     }
 
     pub fn readiness(&self) -> Readiness {
@@ -210,7 +221,7 @@ impl Daemon {
     }
 
     /// Runs until `stop` returns or a part fails. Every kernel write is whole or undone, and the rules are meant to
-    /// stay, so only the state file has anything to finish.
+    /// stay, so only forwarded queries and the state file have anything to finish.
     pub async fn run_until(mut self, stop: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
         let failure = async {
             while let Some(ended) = self.tasks.join_next().await {
@@ -223,6 +234,10 @@ impl Daemon {
             outcome = stop => outcome,
             outcome = failure => outcome,
         };
+        self.stopping.set(Stopping(true));
+        if let Some(dns) = self.dns.filter(|_| outcome.is_ok()) {
+            let _ = tokio::time::timeout(DRAIN, dns.finished()).await;
+        }
         self.state_file.off().await;
         outcome
     }

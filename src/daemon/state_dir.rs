@@ -1,12 +1,15 @@
 //! The state directory, and the lock in it that makes one daemon the kernel's only writer.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use nix::sys::memfd::{MFdFlags, memfd_create};
 
-const LOCK: &str = "writer.lock";
+use crate::admin::{self, LOCK};
+
 const PRIVATE: u32 = 0o600;
 
 #[derive(Clone)]
@@ -23,13 +26,37 @@ impl StateDir {
     /// Creates the directory if it is missing.
     pub fn open(path: &Path) -> anyhow::Result<Self> {
         let state_dir = Self(path.to_owned());
-        let created = DirBuilder::new().recursive(true).mode(0o700).create(path);
-        created
-            .and_then(|()| state_dir.lock_file())
-            // Whoever can read the lock can hold it, and earlier releases let everyone read it.
-            .and_then(|lock| lock.set_permissions(Permissions::from_mode(PRIVATE)))
-            .with_context(|| format!("cannot use the state directory {path:?} (see --state-dir)"))?;
+        state_dir.prepare().with_context(|| format!("cannot use the state directory {path:?} (see --state-dir)"))?;
         Ok(state_dir)
+    }
+
+    /// [`Self::open`] for a daemon, which must serve the node even if its disk has failed or is full.
+    pub fn open_or_do_without(path: &Path) -> anyhow::Result<Self> {
+        let state_dir = Self(path.to_owned());
+        // Opening the lock shows nothing if it is there already.
+        match state_dir.prepare().and_then(|()| tempfile::NamedTempFile::new_in(path)) {
+            Err(error) if is_the_disks_fault(&error) => tracing::error!(
+                "cannot write to the state directory {path:?} ({}): serving without it. Until that is mended, no \
+                 state file is saved, `status`, `explain` and `doctor` get no answer, the DNS pod gets no queries, \
+                 and a new daemon takes over only once this one has stopped",
+                error.kind()
+            ),
+            _ => return Self::open(path),
+        }
+        Ok(state_dir)
+    }
+
+    fn prepare(&self) -> io::Result<()> {
+        self.create_directory()?;
+        if self.has_stand_in_lock() {
+            return Ok(());
+        }
+        // Whoever can read the lock can hold it, and earlier releases let everyone read it.
+        create(&self.0.join(LOCK))?.set_permissions(Permissions::from_mode(PRIVATE))
+    }
+
+    fn create_directory(&self) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)
     }
 
     pub fn path(&self) -> &Path {
@@ -37,7 +64,7 @@ impl StateDir {
     }
 
     /// Lets a DNS pod that is not root reach its socket. It can neither list the directory nor read a file in it.
-    pub fn let_others_pass(&self) -> std::io::Result<()> {
+    pub fn let_others_pass(&self) -> io::Result<()> {
         const SEARCH: u32 = 0o011;
         let mode = fs::metadata(&self.0)?.permissions().mode();
         if mode & SEARCH == SEARCH {
@@ -61,7 +88,7 @@ impl StateDir {
     }
 
     pub fn is_in_use(path: &Path) -> bool {
-        File::open(path.join(LOCK)).is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
+        admin::has_leader(path)
     }
 
     /// A failure to keep it only makes the next start more cautious.
@@ -81,11 +108,31 @@ impl StateDir {
         })
     }
 
-    fn lock_file(&self) -> std::io::Result<File> {
-        create(&self.0.join(LOCK))
+    /// A daemon that could not create the lock's file leads, and creating it now would give the node a second leader.
+    fn has_stand_in_lock(&self) -> bool {
+        !self.0.join(LOCK).exists() && admin::has_leader(&self.0)
+    }
+
+    /// Locking needs no right to write. Where the file is missing and cannot be made, the directory stands in for it,
+    /// and where that is missing too, a file that nobody shares.
+    fn lock_file(&self) -> io::Result<File> {
+        let path = self.0.join(LOCK);
+        if self.has_stand_in_lock() {
+            return File::open(&self.0);
+        }
+        match self.create_directory().and_then(|()| create(&path)) {
+            Err(error) if is_the_disks_fault(&error) => (File::open(path).or_else(|_| File::open(&self.0)))
+                .or_else(|_| Ok(memfd_create(LOCK, MFdFlags::MFD_CLOEXEC)?.into())),
+            outcome => outcome,
+        }
     }
 }
 
-fn create(path: &Path) -> std::io::Result<File> {
+fn is_the_disks_fault(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::ReadOnlyFilesystem | ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+        || error.raw_os_error() == Some(libc::EIO)
+}
+
+fn create(path: &Path) -> io::Result<File> {
     File::options().create(true).append(true).mode(PRIVATE).open(path)
 }

@@ -70,6 +70,10 @@ fn one_udp_socket_follows_every_change() {
         ] {
             scene.cluster.apply_service(&service, &endpoints);
             wait_until_applied(&scene.node, 3, &expected.iter().flat_map(|pod| pod.addresses()).collect());
+            // Flows are cleared after the rules are written. Until then an untranslated one passes the rules by.
+            let untranslated = |family| ["-L", "-f", family, "-p", "udp", "--reply-port-src", "80"];
+            let is_clear = |family| scene.node.run("conntrack", &untranslated(family)).is_empty();
+            wait_until("the untranslated flows to go", || is_clear("ipv4") && is_clear("ipv6"));
             for _ in 0..6 {
                 for (outcome, flow) in ask_all(&mut flows).into_iter().zip(&flows) {
                     match expected {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{TcpListener, TcpStream};
 
-use portolan_lab::{Probe, Protocol, Signal, json, sealed, wait_until};
+use portolan_lab::{Cluster, Probe, Protocol, Signal, json, sealed, wait_until};
 
 use crate::scene::{Scene, WEB, config, web};
 
@@ -109,5 +109,67 @@ fn a_table_of_another_layout_is_replaced() {
         let daemon = scene.start("nftables");
         assert!(daemon.log().contains("replacing IPv4 table portolan"));
         scene.wait_for_backends((WEB.v4, 80), &["a"]);
+    });
+}
+
+#[test]
+fn load_balancers_are_told_of_a_node_only_while_it_has_rules() {
+    sealed(|lab| {
+        let scene = Scene::with(lab, Cluster::api_server);
+        scene.serve_web(&[&scene.a]);
+        let probes = || {
+            scene.wait_until_unready_because("");
+            ["/livez", "/healthz"].map(|path| scene.health(path).0)
+        };
+        let mut daemon = scene.start("nftables");
+        assert_eq!(scene.health("/healthz").0, 200);
+        scene.cluster.api().stop();
+        for (has_rules, expected) in [(true, [200, 200]), (false, [200, 503])] {
+            daemon.stop();
+            std::fs::remove_file(daemon.state_dir().join("cluster.state")).ok();
+            if !has_rules {
+                scene.node.run("nft", &["flush ruleset"]);
+            }
+            daemon.relaunch();
+            assert_eq!(probes(), expected);
+        }
+    });
+}
+
+#[test]
+fn a_link_whose_name_is_not_utf_8_costs_nothing() {
+    sealed(|lab| {
+        let scene = Scene::new(lab);
+        scene.cluster.apply_service(&web().node_port(30080), &[scene.a.endpoint()]);
+        let script = r"n=$(printf 'caf\351'); ip link add $n type veth peer name other; ip link set $n up alias $n;
+                       ip link property add dev $n altname x$n; ip address add 203.0.113.1/32 dev $n";
+        scene.node.run("sh", &["-ec", script]);
+        for mode in ["nftables", "userspace"] {
+            let mut daemon = scene.launch(json!({"proxy": {"mode": mode, "nodePortAddresses": ["all"]}}));
+            daemon.wait_ready();
+            scene.wait_for_backends(([203, 0, 113, 1], 30080), &["a"]);
+            assert_eq!(scene.resolve("web.shop"), WEB.into_iter().collect());
+            let said = [daemon.log(), scene.ask(&["status"]).1, crate::scene::doctor(&scene.node, &[]).1.concat()];
+            assert!(!said.concat().contains("invalid"), "{said:?}");
+            daemon.stop();
+        }
+    });
+}
+
+#[test]
+fn status_says_why_dns_has_no_address() {
+    sealed(|lab| {
+        let scene = Scene::new(lab);
+        for (dns, reason) in [
+            (json!({"enabled": false}), "dns.enabled is false"),
+            (json!({"intercept": "never"}), "dns.intercept is never"),
+            (json!({"service": "shop/missing"}), "there is no DNS Service"),
+        ] {
+            let mut daemon = scene.launch(json!({"dns": dns}));
+            daemon.wait_ready();
+            let printed = scene.ask(&["status"]).1;
+            assert!(printed.contains(&format!("DNS:       none ({reason}")), "{printed}");
+            daemon.stop();
+        }
     });
 }

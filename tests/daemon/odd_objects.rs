@@ -61,3 +61,26 @@ fn in_nftables_mode() {
 fn in_userspace_mode() {
     sealed(|lab| odd_objects_hold_up_no_other(lab, "userspace"));
 }
+
+#[test]
+fn faulty_objects_and_a_taken_health_check_port_are_all_problems_and_few_log_lines() {
+    sealed(|lab| {
+        let scene = Scene::new(lab);
+        let faulty = |number: u16| {
+            let service = service(&format!("s{number}"), Addresses::cluster_ip(100 + number));
+            service.set("spec.externalIPs", ["nonsense"])
+        };
+        scene.cluster.apply_all((0..100).map(faulty));
+        let balanced = web().node_port(30080).load_balancer(Addresses::load_balancer(1));
+        let balanced = balanced.external_policy_local().set("spec.healthCheckNodePort", 30999);
+        scene.cluster.apply_service(&balanced, &[scene.a.endpoint()]);
+        let squatter = scene.node.enter(|| std::net::TcpListener::bind((scene.node.addresses().v4, 30999))).unwrap();
+        let daemon = scene.start("nftables");
+        wait_until("every problem to be listed", || scene.status()["problemCount"] == 101);
+        assert!(scene.status()["problems"].to_string().contains("cannot serve its health check"));
+        assert_eq!(daemon.log().matches("nonsense").count(), 10);
+        assert!(daemon.log().contains("objects have 90 more faults"));
+        drop(squatter);
+        wait_until("the health check to be served", || scene.status()["problemCount"] == 100);
+    });
+}

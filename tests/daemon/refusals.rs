@@ -40,7 +40,7 @@ fn with_network_policies_the_fall_to_userspace_is_guarded() {
         let _owner = seize_table(&scene.node, "portolan_trial");
         let mut daemon = scene.launch(config("auto"));
         scene.wait_until_unready_because("NetworkPolicies, such as shop/deny-all");
-        assert_eq!(scene.health("/livez").0, 200);
+        assert_eq!(["/livez", "/healthz"].map(|path| scene.health(path).0), [200, 503]);
         assert_eq!(scene.client.probe(Protocol::Tcp, (WEB.v4, 80)).backend(), None);
 
         scene.cluster.apply(json!({

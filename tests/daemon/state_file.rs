@@ -122,6 +122,33 @@ fn a_rotation_of_the_certificate_authority_keeps_the_state_file_and_another_clus
 }
 
 #[test]
+fn a_state_file_that_cannot_be_read_for_a_while_is_kept_and_served_later() {
+    sealed(|lab| {
+        let scene = Scene::with(lab, Cluster::api_server);
+        scene.serve_web(&[&scene.a]);
+        let mut daemon = scene.start("nftables");
+        let (file, elsewhere) = (daemon.state_dir().join("cluster.state"), scene.node.path("elsewhere"));
+        wait_until("the state file", || file.exists());
+        daemon.stop();
+        let _hole = BlackHole::new(lab, &scene.node, true);
+
+        // The link opens, and each read fails, for as long as it leads to a folder.
+        let saved = fs::read(&file).unwrap();
+        fs::remove_file(&file).unwrap();
+        fs::create_dir(&elsewhere).unwrap();
+        std::os::unix::fs::symlink(&elsewhere, &file).unwrap();
+        daemon.relaunch();
+        let is_told = || scene.status()["warnings"].to_string().contains("cannot read the state file");
+        wait_until("a warning", is_told);
+
+        fs::write(scene.node.path("whole"), saved).unwrap();
+        fs::rename(scene.node.path("whole"), &file).unwrap();
+        wait_until("the state file's view", || scene.status()["data"]["state"] == "restored");
+        assert!(!is_told() && !file.with_extension("rejected").exists());
+    });
+}
+
+#[test]
 fn a_full_disk_stops_nothing() {
     sealed(|lab| {
         let scene = Scene::with(lab, Cluster::api_server);

@@ -1,6 +1,6 @@
 //! An old and a new daemon overlap on a node, under load.
 
-use portolan_lab::{Lab, Portolan, Probe, Protocol, in_vm, sealed};
+use portolan_lab::{Lab, Portolan, Probe, Protocol, in_vm, sealed, wait_until};
 
 use crate::scene::{Scene, WEB, config};
 use crate::traffic::{self, CLIENTS};
@@ -78,5 +78,59 @@ fn a_successor_that_cannot_work_leaves_the_old_daemon_alone_and_userspace_mode_m
         drop(second);
         scene.serve_web(&[&scene.a]);
         scene.wait_for_backends((WEB.v4, 80), &["a"]);
+    });
+}
+
+#[test]
+fn two_successors_that_start_together_lose_nothing() {
+    sealed(|lab| {
+        let scene = Scene::new(lab);
+        scene.serve_web(&[&scene.a]);
+        let mut leader = scene.start("nftables");
+        traffic::during(&scene, |traffic| {
+            for _ in 0..4 {
+                let mut daemons = vec![scene.launch(config("nftables")), scene.launch(config("nftables"))];
+                let is_relieved = |daemon: &Portolan| daemon.log().contains("the successor serves: standing by");
+                wait_until("one to succeed the other", || daemons.iter().any(is_relieved));
+                assert_eq!(traffic.failures(), [""; 0]);
+                leader.wait_for_log("another daemon leads: closing our listeners");
+                daemons.sort_by_key(is_relieved);
+                assert!(leader.stop().success() && daemons.remove(1).stop().success());
+                leader = daemons.remove(0);
+                assert!(leader.is_ready() && !leader.log().contains("another program holds"));
+            }
+        });
+    });
+}
+
+#[test]
+fn a_successor_that_cannot_write_the_kernel_gives_the_lead_back_and_is_not_ready() {
+    sealed(|lab| {
+        let scene = Scene::new(lab);
+        scene.serve_web(&[&scene.a]);
+        let first = scene.start("userspace");
+        let owner = crate::scene::seize_table(&scene.node, "portolan");
+        let probes = scene.node.path("probes.sock").display().to_string();
+        let second = Portolan::launch_with(
+            crate::BINARY,
+            &scene.node,
+            &scene.cluster,
+            config("nftables"),
+            &["--probe-socket", &probes],
+        );
+        second.wait_for_log("giving the lead back");
+        first.wait_for_log("leading again");
+        scene.serve_web(&[&scene.b]);
+        scene.wait_for_backends((WEB.v4, 80), &["b"]);
+        assert_eq!(scene.resolve("web.shop"), WEB.into_iter().collect());
+        assert_eq!(scene.status()["pid"], first.id());
+        let probe =
+            |what| scene.node.command(crate::BINARY).args(["probe", what, "--socket", &probes]).output().unwrap();
+        assert_eq!(["live", "ready"].map(|what| probe(what).status.success()), [true, false]);
+        let tables = || scene.node.run("nft", &["list", "tables", "ip"]).matches("portolan_dns_").count();
+        wait_until("its DNS table to go", || tables() == 1);
+
+        drop(owner);
+        first.wait_for_log("the successor serves: standing by");
     });
 }

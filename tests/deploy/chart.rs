@@ -9,17 +9,17 @@ use portolan_lab::{Addresses, Cluster, Portolan, Service, Wiring, json, sealed};
 use crate::operator::{self, Operator};
 use crate::project::{BINARY, source};
 
-fn run(script: &str) -> Result<String, String> {
+pub fn run(script: &str) -> Result<String, String> {
     let mut shell = Command::new("bash");
     operator::outcome(shell.args(["-ec", script]).current_dir(source("")).env("PATH", operator::path()))
 }
 
-fn render(arguments: &str) -> Result<String, String> {
+pub fn render(arguments: &str) -> Result<String, String> {
     run(&format!("helm template portolan deploy/chart --set 'config.apiServers={{https://192.0.2.1}}' {arguments}"))
 }
 
 /// The configs in rendered ConfigMaps, as the daemon reads them.
-fn configs(rendered: &str) -> Vec<Config> {
+pub fn configs(rendered: &str) -> Vec<Config> {
     let texts = rendered.split("config.yaml: |\n").skip(1).map(|rest| rest.split("\n---").next().unwrap());
     texts.map(|text| Config::parse(text).unwrap()).collect()
 }
@@ -72,8 +72,12 @@ fn variables_reach_the_daemon() {
 #[test]
 fn the_newer_values_may_be_missing() {
     for endpoints in ["nodePods", "pods"] {
-        let chosen = format!("--set dns.endpoints={endpoints}");
-        let without = render(&format!("{chosen},dns.nodePods=null,dns.portNames=null,update.preempt=null"));
+        let chosen = format!("--set dns.endpoints={endpoints},serviceMonitor.enabled=true");
+        let newer = "dns.nodePods dns.portNames dns.pods.affinity dns.pods.priorityClassName update.preempt \
+                     update.strategy nameOverride fullnameOverride commonLabels serviceAccount rbac prepare affinity \
+                     priorityClassName extraArgs extraEnv prometheusRule serviceMonitor.relabelings \
+                     serviceMonitor.metricRelabelings";
+        let without = render(&newer.split_whitespace().fold(chosen.clone(), |all, key| format!("{all},{key}=null")));
         assert_eq!(without.unwrap(), render(&chosen).unwrap());
     }
 }

@@ -10,6 +10,7 @@ mod project;
 mod scene;
 mod traffic;
 mod upgrade;
+mod values;
 
 /// One boot serves every story: the first three leave the node as bare as they found it, but for its CNI config.
 #[test]

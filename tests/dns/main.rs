@@ -6,6 +6,7 @@ mod differential;
 mod interception;
 mod load;
 mod names;
+mod odd_upstreams;
 mod resolvers;
 mod scene;
 mod upstreams;

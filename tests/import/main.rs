@@ -2,7 +2,10 @@
 #![allow(clippy::unwrap_used)]
 
 mod alike;
+mod noted;
+mod scene;
 
+use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -15,7 +18,11 @@ const BINARY: &str = env!("CARGO_BIN_EXE_portolan");
 
 /// The imported configuration, and the notes.
 fn import(flag: &str, file: &Path) -> (Value, String) {
-    let output = Command::new(BINARY).args(["import", flag]).arg(file).output().unwrap();
+    import_with(&[flag.as_ref(), file.as_os_str()])
+}
+
+fn import_with(arguments: &[&OsStr]) -> (Value, String) {
+    let output = Command::new(BINARY).arg("import").args(arguments).output().unwrap();
     let notes = String::from_utf8(output.stderr).unwrap();
     assert!(output.status.success(), "{notes}");
     (json!(Config::parse(&String::from_utf8(output.stdout).unwrap()).unwrap()), notes)

@@ -14,6 +14,7 @@ use crate::masquerade::a_plugins_chain_comes_second;
 use crate::sessions::a_flow_follows_each_change;
 use crate::stage::{PORTOLAN, Stage, TARGET_PORT, config, frontend, routing, service, wait_for_outcome};
 use crate::tcp_window::connections_survive_a_stray_segment;
+use crate::unserved::problems;
 
 /// The lines that would make each virtual server again, such as `-t 10.96.0.20:80 -s rr`.
 pub fn servers(node: &Host) -> Vec<String> {
@@ -108,11 +109,13 @@ fn annotations_choose_schedulers(stage: &Stage, daemon: &Portolan) {
 
     stage.cluster.apply(asking("ftp"));
     daemon.wait_for_log(r#"Service shop/picky: its scheduler is not used for 10.96.0.21:80/TCP: "ftp" is not"#);
+    assert!(problems(stage, 4).iter().all(|it| it.starts_with("Service shop/picky: its scheduler is not used")));
     wait_for_server(stage, "-t 10.96.0.21:80 -s lc -b flag-3");
 
     // ipvsadm hides our flag beside a hashing scheduler's, so this is left for the clean-up to find.
     stage.cluster.apply(asking("mh"));
     wait_until("mh", || servers(&stage.node).concat().contains("10.96.0.21:80 -s mh"));
+    problems(stage, 0);
 }
 
 fn affinity_is_persistence(stage: &Stage) {

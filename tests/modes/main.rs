@@ -20,3 +20,4 @@ mod stage;
 mod still_kube_proxy;
 mod switching;
 mod tcp_window;
+mod unserved;

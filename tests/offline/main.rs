@@ -2,6 +2,8 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod check;
+
 use std::fs;
 use std::process::Command;
 

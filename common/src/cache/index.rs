@@ -11,6 +11,9 @@ use super::sliceless::Sliceless;
 use super::{Request, View};
 use crate::model::{Body, Kind, Object, ObjectRef, Service, ServiceKey, ServiceSpec, Slice, Target};
 
+/// How many faults of objects the log names for one change. A first list may have thousands.
+const FAULTS_LOGGED: usize = 10;
+
 #[derive(Clone, Debug)]
 pub enum Event {
     Apply(Object),
@@ -40,6 +43,8 @@ pub struct Changes {
 pub struct Index {
     objects: HashMap<ObjectRef, Body>,
     problems: BTreeMap<ObjectRef, Box<[String]>>,
+    /// Those found since the last commit.
+    new_problems: usize,
     lists: HashMap<Kind, Vec<Object>>,
     listed: HashSet<Kind>,
     sliceless: Sliceless,
@@ -118,6 +123,9 @@ impl Index {
     pub fn commit(&mut self, unix_time: u32) -> Option<Changes> {
         if self.unlisted().next().is_some() {
             return None;
+        }
+        if let more @ 1.. = std::mem::take(&mut self.new_problems).saturating_sub(FAULTS_LOGGED) {
+            tracing::warn!("objects have {more} more faults, which `portolan status` lists");
         }
         self.note_missing_slices();
         if !self.view.synced && self.sliceless.awaits_any() {
@@ -212,9 +220,10 @@ impl Index {
         if problems.is_empty() {
             self.problems.remove(&id);
         } else if self.problems.get(&id) != Some(&problems) {
-            for problem in &problems {
+            for problem in problems.iter().take(FAULTS_LOGGED.saturating_sub(self.new_problems)) {
                 tracing::warn!("{id}: {problem}");
             }
+            self.new_problems += problems.len();
             self.problems.insert(id.clone(), problems);
         }
         if self.objects.get(&id) != Some(&body) {

@@ -51,6 +51,11 @@ impl Endpoint {
         std::iter::once(self.address).chain(more.iter().copied())
     }
 
+    /// Whether a proxy may choose it. One that is shutting down but still serves is chosen only if none is ready.
+    pub fn is_usable(&self) -> bool {
+        self.ready || (self.serving && self.terminating)
+    }
+
     /// A DNS label.
     pub fn hostname(&self) -> Option<&str> {
         self.details.as_ref()?.hostname.as_deref()

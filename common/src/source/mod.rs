@@ -3,6 +3,8 @@
 mod api;
 pub(crate) mod decode;
 mod manifests;
+#[cfg(any(test, fuzzing))]
+pub mod oracle;
 mod protobuf;
 
 use std::time::Duration;

@@ -4,12 +4,14 @@
 //! API server would send it, read by the same code. The last line is `crc32` and the checksum of all before it.
 
 mod objects;
+#[cfg(any(test, fuzzing))]
+pub mod oracle;
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::net::SocketAddr;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -99,35 +101,54 @@ pub fn load(path: &Path, owner: &Owner, now: u64, max_age: Duration) -> Result<(
 
 /// Replaces the file in one step, and gives its size. After a failure the old file is still whole.
 pub fn save_as(path: &Path, identity: &Identity, view: &View, current_at: u64) -> io::Result<u64> {
-    let (owner, authorities) = (&identity.owner, identity.authorities.keys());
+    replace(path, |file| write(BufWriter::new(file), identity, view, current_at))
+}
+
+/// A daemon that has handed over may still be stuck in a save, so each save has a draft of its own.
+fn replace(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<u64> {
     let draft = path.with_extension("new");
-    let write = || {
-        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        let (mut out, mut checksum) = (BufWriter::new(&file), crc32fast::Hasher::new());
-        let header =
-            Header { version: VERSION, owner: owner.clone(), current_at, api_servers: view.api_servers(), authorities };
-        let objects = objects::of(view, &owner.node).map(|(kind, object)| format!("{kind} {object}\n"));
-        for line in std::iter::once(serde_json::to_string(&header)? + "\n").chain(objects) {
-            checksum.update(line.as_bytes());
-            out.write_all(line.as_bytes())?;
-        }
-        writeln!(out, "{CHECKSUM}{:08x}", checksum.finalize())?;
-        out.flush()?;
-        file.sync_data()?;
-        fs::rename(&draft, path)?;
-        Ok(file.metadata()?.len())
-    };
-    write().inspect_err(|_| drop(fs::remove_file(&draft)))
+    let _ = fs::remove_file(&draft);
+    let file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+    let filled = fill(&file).and_then(|()| file.sync_data());
+    let metadata = file.metadata()?;
+    if metadata.nlink() == 0 {
+        return Err(io::Error::other("a later save has overtaken this one"));
+    }
+    let replaced = filled.and_then(|()| fs::rename(&draft, path));
+    replaced.map(|()| metadata.len()).inspect_err(|_| drop(fs::remove_file(&draft)))
+}
+
+fn write(mut out: impl Write, identity: &Identity, view: &View, current_at: u64) -> io::Result<()> {
+    let (owner, authorities) = (&identity.owner, identity.authorities.keys());
+    let header =
+        Header { version: VERSION, owner: owner.clone(), current_at, api_servers: view.api_servers(), authorities };
+    let objects = objects::of(view, &owner.node).map(|(kind, object)| format!("{kind} {object}\n"));
+    let mut checksum = crc32fast::Hasher::new();
+    for line in std::iter::once(serde_json::to_string(&header)? + "\n").chain(objects) {
+        checksum.update(line.as_bytes());
+        out.write_all(line.as_bytes())?;
+    }
+    writeln!(out, "{CHECKSUM}{:08x}", checksum.finalize())?;
+    out.flush()
 }
 
 /// Checks the whole file, without decoding its objects.
 pub fn check_as(path: &Path, identity: &Identity, now: u64, max_age: Duration) -> Result<Header, StateError> {
-    read(path, identity, now, max_age, |_, _| {})
+    read(BufReader::new(File::open(path)?), identity, now, max_age, |_, _| {})
 }
 
 pub fn load_as(path: &Path, identity: &Identity, now: u64, max_age: Duration) -> Result<(Header, View), StateError> {
+    load_from(BufReader::new(File::open(path)?), identity, now, max_age)
+}
+
+fn load_from(
+    file: impl BufRead,
+    identity: &Identity,
+    now: u64,
+    max_age: Duration,
+) -> Result<(Header, View), StateError> {
     let (owner, mut objects) = (&identity.owner, Vec::new());
-    let header = read(path, identity, now, max_age, |kind, json| {
+    let header = read(file, identity, now, max_age, |kind, json| {
         objects.push(decode(kind, Encoded::Json(json), &owner.node).object)
     })?;
     if header.owner.boot != owner.boot {
@@ -145,7 +166,7 @@ fn forget_local_endpoints(object: &mut Object) {
 }
 
 fn read(
-    path: &Path,
+    file: impl BufRead,
     identity: &Identity,
     now: u64,
     max_age: Duration,
@@ -155,7 +176,7 @@ fn read(
     struct Versioned {
         version: u32,
     }
-    let mut lines = BufReader::new(File::open(path)?).split(b'\n');
+    let mut lines = file.split(b'\n');
     let mut next = || {
         String::from_utf8(lines.next().ok_or(StateError::Damaged("it ends early"))??)
             .map_err(|_| StateError::Damaged("it is not text"))

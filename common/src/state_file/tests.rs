@@ -110,3 +110,27 @@ fn a_file_outlives_each_step_of_a_rotation_but_no_change_of_cluster() {
         assert_eq!(kept, expected, "from {then} to {now}");
     }
 }
+
+#[test]
+fn a_save_that_is_overtaken_leaves_the_later_one_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("state");
+    let slow = replace(&path, |mut file| {
+        file.write_all(b"begun ")?;
+        save(&path, &owner(), &cluster(), SAVED_AT)?;
+        file.write_all(b"and ended")
+    });
+    assert!(slow.unwrap_err().to_string().contains("overtaken"));
+    assert_eq!(load(&path, &owner(), SAVED_AT, DAY).unwrap().1, cluster());
+}
+
+#[test]
+fn a_file_that_loads_with_a_changed_byte_survives_another_save() {
+    let bytes = include_bytes!("version-1.state");
+    let loads = |at: &usize| {
+        let mut changed = bytes.to_vec();
+        changed[*at] ^= 1;
+        oracle::check(&changed)
+    };
+    assert!((0..bytes.len()).step_by(11).filter(loads).count() > bytes.len() / 22);
+}

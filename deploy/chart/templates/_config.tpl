@@ -23,7 +23,7 @@
 {{- $urls := or $names $addresses | first | list | compact -}}
 {{- if not $urls -}}
   {{- /* A name that an earlier install found outlives kube-proxy's ConfigMap. */ -}}
-  {{- $installed := (lookup "v1" "ConfigMap" .Release.Namespace "portolan").data | default dict -}}
+  {{- $installed := (lookup "v1" "ConfigMap" .Release.Namespace (include "portolan.fullname" .)).data | default dict -}}
   {{- range (get $installed "config.yaml" | fromYaml).apiServers -}}
     {{- if not (regexMatch $isAddress .) -}}{{- $urls = append $urls . -}}{{- end -}}
   {{- end -}}
@@ -45,8 +45,10 @@
 {{- define "portolan.config.shared" -}}
 {{- $file := fromYaml .Values.configFile -}}
 {{- with $file.Error -}}{{- fail (printf "configFile is not a YAML mapping: %s" .) -}}{{- end -}}
-{{- $config := mergeOverwrite (dict "apiVersion" "portolan/v1alpha1" "kind" "Config") $file (deepCopy .Values.config) -}}
-{{- range list "proxy" "dns" "metrics" -}}
+{{- $config := mergeOverwrite (dict) $file (deepCopy .Values.config) -}}
+{{- $_ := set $config "apiVersion" ($config.apiVersion | default "portolan/v1alpha1") -}}
+{{- $_ := set $config "kind" ($config.kind | default "Config") -}}
+{{- range list "proxy" "dns" "metrics" "log" -}}
   {{- $_ := set $config . (get $config . | default dict) -}}
 {{- end -}}
 {{- if not $config.apiServers -}}
@@ -109,5 +111,5 @@
   {{- range splitList "." $key -}}{{- $value = get ($value | default dict) . -}}{{- end -}}
   {{- $_ := set $keys $key $value -}}
 {{- end -}}
-{{- toJson $keys | sha256sum | trunc 16 | quote -}}
+{{- toJson $keys | sha256sum | trunc 16 -}}
 {{- end -}}

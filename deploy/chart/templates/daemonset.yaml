@@ -1,12 +1,11 @@
 {{- $config := include "portolan.config.daemons" . -}}
 {{- $resolvConf := .Values.hostPaths.resolvConf -}}
 {{- $resolvMount := eq (dir $resolvConf) "/etc" | ternary $resolvConf (dir $resolvConf) -}}
+{{- $selector := dict "app.kubernetes.io/name" (include "portolan.name" .) "app.kubernetes.io/component" "daemon" -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: portolan
-  namespace: {{ .Release.Namespace }}
-  labels: {app.kubernetes.io/name: portolan}
+  {{- include "portolan.metadata" (dict "root" .) | nindent 2 }}
 data:
   config.yaml: |
     {{- $config | nindent 4 }}
@@ -14,34 +13,25 @@ data:
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: portolan
-  namespace: {{ .Release.Namespace }}
-  labels: {app.kubernetes.io/name: portolan}
+  {{- include "portolan.metadata" (dict "root" .) | nindent 2 }}
 spec:
   selector:
-    matchLabels: {app.kubernetes.io/name: portolan, app.kubernetes.io/component: daemon}
-  # The new pod starts beside the old one and takes over. The old one leads again if the new one dies.
+    matchLabels:
+      {{- toYaml $selector | nindent 6 }}
+  # In a rolling update the new pod starts beside the old one, which leads again if the new one dies.
   updateStrategy:
-    type: RollingUpdate
-    rollingUpdate: {maxSurge: {{ .Values.update.maxSurge }}, maxUnavailable: 0}
+    {{- include "portolan.updateStrategy" . | nindent 4 }}
   minReadySeconds: {{ .Values.update.minReadySeconds }}
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: portolan
-        app.kubernetes.io/component: daemon
-        {{- if eq .Values.dns.endpoints "daemons" }}
-        {{- toYaml .Values.dns.labels | nindent 8 }}
-        {{- end }}
-        {{- with .Values.podLabels }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+        {{- $isEndpoint := eq .Values.dns.endpoints "daemons" }}
+        {{- include "portolan.podLabels" (dict "root" . "selector" $selector "endpoints" $isEndpoint) | nindent 8 }}
       annotations:
-        kubectl.kubernetes.io/default-container: portolan
-        portolan/restart-keys: {{ include "portolan.config.checksum" $config }}
-        {{- with .Values.podAnnotations }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+        {{- include "portolan.merged" (list
+              (dict "kubectl.kubernetes.io/default-container" "portolan")
+              .Values.podAnnotations
+              (dict "portolan/restart-keys" (include "portolan.config.checksum" $config))) | nindent 8 }}
     spec:
       {{- include "portolan.account" . | nindent 6 }}
       priorityClassName: {{ include "portolan.priorityClass" . }}
@@ -50,21 +40,13 @@ spec:
       enableServiceLinks: false
       terminationGracePeriodSeconds: 15
       nodeSelector:
-        kubernetes.io/os: linux
-        {{- if .Values.migration.byLabel }}
-        portolan/proxy: portolan
-        {{- end }}
-        {{- with .Values.nodeSelector }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+        {{- $byLabel := and .Values.migration.byLabel (dict "portolan/proxy" "portolan") | default dict }}
+        {{- include "portolan.merged" (list (dict "kubernetes.io/os" "linux") $byLabel .Values.nodeSelector) | nindent 8 }}
       affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions:
-                  - {key: portolan/proxy, operator: NotIn, values: [kube-proxy, static]}
+        {{- include "portolan.affinity" (dict "root" . "operator" "NotIn" "values" (list "kube-proxy" "static")) | nindent 8 }}
       tolerations:
         {{- toYaml .Values.tolerations | nindent 8 }}
+      {{- if ne (toString (.Values.prepare).enabled) "false" }}
       initContainers:
         # Only a privileged container can write to /proc/sys.
         - name: prepare
@@ -77,6 +59,7 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/portolan, readOnly: true}
             - {name: state, mountPath: /var/lib/portolan, readOnly: true}
+      {{- end }}
       containers:
         # No ports are declared. They would be host ports, and leave the new pod of an update Pending.
         - name: portolan
@@ -103,7 +86,7 @@ spec:
             {{- end }}
       volumes:
         - name: config
-          configMap: {name: portolan}
+          configMap: {name: {{ include "portolan.fullname" . | toYaml }}}
         - name: state
           hostPath: {path: {{ quote .Values.hostPaths.state }}, type: DirectoryOrCreate}
         - name: probe

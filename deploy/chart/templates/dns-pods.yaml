@@ -1,11 +1,10 @@
 {{- if eq .Values.dns.endpoints "pods" }}
 {{- $config := include "portolan.config.pods" . -}}
+{{- $selector := dict "app.kubernetes.io/name" (include "portolan.name" .) "app.kubernetes.io/component" "dns" -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: portolan-dns
-  namespace: {{ .Release.Namespace }}
-  labels: {app.kubernetes.io/name: portolan}
+  {{- include "portolan.metadata" (dict "root" . "suffix" "-dns") | nindent 2 }}
 data:
   config.yaml: |
     {{- $config | nindent 4 }}
@@ -13,37 +12,33 @@ data:
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: portolan-dns
-  namespace: {{ .Release.Namespace }}
-  labels: {app.kubernetes.io/name: portolan}
+  {{- include "portolan.metadata" (dict "root" . "suffix" "-dns") | nindent 2 }}
 spec:
   replicas: {{ .Values.dns.pods.replicas }}
   selector:
-    matchLabels: {app.kubernetes.io/name: portolan, app.kubernetes.io/component: dns}
+    matchLabels:
+      {{- toYaml $selector | nindent 6 }}
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   minReadySeconds: {{ .Values.update.minReadySeconds }}
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: portolan
-        app.kubernetes.io/component: dns
-        {{- merge (dict) .Values.dns.labels .Values.podLabels | toYaml | nindent 8 }}
+        {{- include "portolan.podLabels" (dict "root" . "selector" $selector "endpoints" true) | nindent 8 }}
       annotations:
-        portolan/restart-keys: {{ include "portolan.config.checksum" $config }}
-        {{- with .Values.podAnnotations }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+        {{- $checksum := dict "portolan/restart-keys" (include "portolan.config.checksum" $config) }}
+        {{- include "portolan.merged" (list .Values.podAnnotations $checksum) | nindent 8 }}
     spec:
       {{- include "portolan.account" . | nindent 6 }}
-      priorityClassName: system-cluster-critical
+      priorityClassName: {{ .Values.dns.pods.priorityClassName | default "system-cluster-critical" | toYaml }}
       dnsPolicy: Default
       enableServiceLinks: false
       nodeSelector:
-        kubernetes.io/os: linux
-        {{- with .Values.dns.pods.nodeSelector }}
+        {{- include "portolan.merged" (list (dict "kubernetes.io/os" "linux") .Values.dns.pods.nodeSelector) | nindent 8 }}
+      {{- with .Values.dns.pods.affinity }}
+      affinity:
         {{- toYaml . | nindent 8 }}
-        {{- end }}
+      {{- end }}
       tolerations:
         {{- toYaml .Values.dns.pods.tolerations | nindent 8 }}
       topologySpreadConstraints:
@@ -51,7 +46,8 @@ spec:
           topologyKey: kubernetes.io/hostname
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
-            matchLabels: {app.kubernetes.io/name: portolan, app.kubernetes.io/component: dns}
+            matchLabels:
+              {{- toYaml $selector | nindent 14 }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -87,7 +83,7 @@ spec:
             {{- end }}
       volumes:
         - name: config
-          configMap: {name: portolan-dns}
+          configMap: {name: {{ include "portolan.fullname" . }}-dns}
         - name: state
           emptyDir: {}
         - name: probe
@@ -99,11 +95,10 @@ spec:
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  name: portolan-dns
-  namespace: {{ .Release.Namespace }}
-  labels: {app.kubernetes.io/name: portolan}
+  {{- include "portolan.metadata" (dict "root" . "suffix" "-dns") | nindent 2 }}
 spec:
   maxUnavailable: 1
   selector:
-    matchLabels: {app.kubernetes.io/name: portolan, app.kubernetes.io/component: dns}
+    matchLabels:
+      {{- toYaml $selector | nindent 6 }}
 {{- end }}

@@ -1,24 +1,22 @@
 {{- if eq .Values.dns.endpoints "nodePods" }}
 {{- $values := include "portolan.nodePods" . | fromYaml -}}
 {{- $format := dig "log" "format" "text" (include "portolan.config.shared" . | fromJson) -}}
+{{- $selector := dict "app.kubernetes.io/name" (print (include "portolan.name" .) "-dns-pod") -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: portolan-dns-pod
-  namespace: {{ .Release.Namespace }}
-  labels: {app.kubernetes.io/name: portolan}
+  {{- include "portolan.metadata" (dict "root" . "suffix" "-dns-pod") | nindent 2 }}
 spec:
   selector:
-    matchLabels: {app.kubernetes.io/name: portolan-dns-pod}
+    matchLabels:
+      {{- toYaml $selector | nindent 6 }}
   updateStrategy:
-    type: RollingUpdate
-    rollingUpdate: {maxSurge: {{ .Values.update.maxSurge }}, maxUnavailable: 0}
+    {{- include "portolan.updateStrategy" . | nindent 4 }}
   minReadySeconds: {{ .Values.update.minReadySeconds }}
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: portolan-dns-pod
-        {{- merge (dict) .Values.dns.labels .Values.podLabels | toYaml | nindent 8 }}
+        {{- include "portolan.podLabels" (dict "root" . "selector" $selector "endpoints" true) | nindent 8 }}
       {{- with .Values.podAnnotations }}
       annotations:
         {{- toYaml . | nindent 8 }}
@@ -31,21 +29,14 @@ spec:
       enableServiceLinks: false
       terminationGracePeriodSeconds: 15
       nodeSelector:
-        kubernetes.io/os: linux
-        {{- with .Values.nodeSelector }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+        {{- include "portolan.merged" (list (dict "kubernetes.io/os" "linux") .Values.nodeSelector) | nindent 8 }}
       # Wherever a daemon runs, as a static pod too.
       affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions:
-                  {{- if .Values.migration.byLabel }}
-                  - {key: portolan/proxy, operator: In, values: [portolan, static]}
-                  {{- else }}
-                  - {key: portolan/proxy, operator: NotIn, values: [kube-proxy]}
-                  {{- end }}
+        {{- if .Values.migration.byLabel }}
+        {{- include "portolan.affinity" (dict "root" . "operator" "In" "values" (list "portolan" "static")) | nindent 8 }}
+        {{- else }}
+        {{- include "portolan.affinity" (dict "root" . "operator" "NotIn" "values" (list "kube-proxy")) | nindent 8 }}
+        {{- end }}
       tolerations:
         {{- toYaml .Values.tolerations | nindent 8 }}
       securityContext:

@@ -1,9 +1,8 @@
-{{- if eq (include "portolan.priorityClass" .) "portolan" }}
+{{- if and (eq (toString .Values.update.preempt) "false") (not .Values.priorityClassName) }}
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
 metadata:
-  name: portolan
-  labels: {app.kubernetes.io/name: portolan}
+  {{- include "portolan.metadata" (dict "root" . "clusterWide" true) | nindent 2 }}
 description: The highest priority below the system's, with no preemption.
 value: 1000000000
 preemptionPolicy: Never

@@ -1,15 +1,22 @@
+{{- $account := .Values.serviceAccount | default dict -}}
+{{- if ne (toString $account.create) "false" }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: portolan
-  namespace: {{ .Release.Namespace }}
-  labels: {app.kubernetes.io/name: portolan}
+  name: {{ include "portolan.serviceAccountName" . | toYaml }}
+  namespace: {{ .Release.Namespace | toYaml }}
+  {{- include "portolan.labels" (dict "root" .) | nindent 2 }}
+  {{- with $account.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- end }}
+{{- if ne (toString (.Values.rbac).create) "false" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: portolan
-  labels: {app.kubernetes.io/name: portolan}
+  {{- include "portolan.metadata" (dict "root" . "clusterWide" true) | nindent 2 }}
 rules:
   - apiGroups: [""]
     resources: [services, endpoints, namespaces, nodes]
@@ -37,8 +44,8 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: portolan
-  labels: {app.kubernetes.io/name: portolan}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: portolan}
+  {{- include "portolan.metadata" (dict "root" . "clusterWide" true) | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ include "portolan.fullname" . | toYaml }}}
 subjects:
-  - {kind: ServiceAccount, name: portolan, namespace: {{ .Release.Namespace }}}
+  - {kind: ServiceAccount, name: {{ include "portolan.serviceAccountName" . | toYaml }}, namespace: {{ .Release.Namespace | toYaml }}}
+{{- end }}

@@ -7,30 +7,36 @@
 apiVersion: v1
 kind: Service
 metadata:
-  name: portolan-metrics
-  namespace: {{ .Release.Namespace }}
-  labels: {app.kubernetes.io/name: portolan}
+  {{- include "portolan.metadata" (dict "root" . "suffix" "-metrics") | nindent 2 }}
 spec:
   clusterIP: None
   publishNotReadyAddresses: true
-  selector: {app.kubernetes.io/name: portolan}
+  selector: {app.kubernetes.io/name: {{ include "portolan.name" . | toYaml }}}
   ports:
     - {name: metrics, port: {{ splitList ":" $address | last }}}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
-  name: portolan
-  namespace: {{ .Release.Namespace }}
-  labels:
-    {{- merge (dict "app.kubernetes.io/name" "portolan") .Values.serviceMonitor.labels | toYaml | nindent 4 }}
+  {{- include "portolan.metadata" (dict "root" . "labels" .Values.serviceMonitor.labels) | nindent 2 }}
 spec:
   jobLabel: app.kubernetes.io/name
   selector:
-    matchLabels: {app.kubernetes.io/name: portolan}
+    matchLabels: {app.kubernetes.io/name: {{ include "portolan.name" . | toYaml }}}
   endpoints:
     - port: metrics
       interval: {{ .Values.serviceMonitor.interval }}
       relabelings:
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+        {{- if ne (include "portolan.name" .) "portolan" }}
+        # The alerts and the dashboard expect this job.
+        - {action: replace, replacement: portolan, targetLabel: job}
+        {{- end }}
+        {{- with .Values.serviceMonitor.relabelings }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      {{- with .Values.serviceMonitor.metricRelabelings }}
+      metricRelabelings:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
 {{- end }}

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Context, Need, Search};
+use super::{Context, Found, Need, Search};
 use crate::forward::{Entry, Key, Lookup, Route};
 use crate::stats::Source;
 use crate::wire::{Rcode, Type, flag};
@@ -10,21 +10,21 @@ use crate::wire::{Rcode, Type, flag};
 /// Short, so that clients come back soon after the upstreams do.
 const STALE_TTL: u32 = 5;
 
-impl Search<'_> {
-    pub(super) fn external(&mut self, owner: &[u8], name: &[u8], stub: Option<&Arc<Route>>) -> Result<Rcode, Need> {
+impl<'a> Search<'a> {
+    pub(super) fn external(&mut self, owner: &[u8], name: &[u8], stub: Option<&Arc<Route>>) -> Result<Found<'a>, Need> {
         let Context { settings, now, counters, .. } = self.context;
         let forwarder = &settings.forwarder;
         let Some(route) = stub.or(forwarder.default_route()) else {
             // Unlike an error, a negative answer lets every resolver go on with its search list.
-            return Ok(Rcode::NXDOMAIN);
+            return Ok(Found::Done(Rcode::NXDOMAIN));
         };
         if self.query.kind == Type::HINFO && forwarder.catch_loop_probe(name) {
-            return Ok(Rcode::NXDOMAIN);
+            return Ok(Found::Done(Rcode::NXDOMAIN));
         }
 
         let checking_disabled = self.query.flags & flag::CHECKING_DISABLED != 0;
         let key = Key::new(name, self.query.kind, self.query.dnssec_ok(), checking_disabled);
-        if let Some((_, entry)) = self.waited.fetched.as_ref().filter(|(fetched, _)| **fetched == key) {
+        if let Some((_, entry)) = self.waited.fetched.iter().find(|(fetched, _)| **fetched == key) {
             return Ok(match entry.remaining(now) {
                 None if entry.ttl > 0 => self.replay(entry, owner, name, STALE_TTL, Source::Stale),
                 remaining => self.replay(entry, owner, name, remaining.unwrap_or(0), Source::Upstream),
@@ -50,12 +50,12 @@ impl Search<'_> {
             (None, Some(entry)) => Ok(self.replay(&entry, owner, name, STALE_TTL, Source::Stale)),
             (None, None) => {
                 counters.shed.add();
-                Ok(Rcode::SERVFAIL)
+                Ok(Found::Done(Rcode::SERVFAIL))
             }
         }
     }
 
-    fn replay(&mut self, entry: &Entry, owner: &[u8], name: &[u8], ttl: u32, source: Source) -> Rcode {
+    fn replay(&mut self, entry: &Arc<Entry>, owner: &[u8], name: &[u8], ttl: u32, source: Source) -> Found<'a> {
         let asked = self.query.dnssec_ok() || self.query.flags & flag::AUTHENTIC_DATA != 0;
         // A rewrite, or an alias of ours in front, is nothing that the upstream has validated.
         if entry.authentic && asked && self.query.name.eq_ignore_ascii_case(name) {
@@ -63,6 +63,6 @@ impl Search<'_> {
         }
         entry.write(owner, ttl, self.query.dnssec_ok(), &mut self.reply, self.shuffler);
         self.source = source;
-        entry.rcode
+        if entry.cluster_target().is_some() { Found::IntoCluster(entry.clone()) } else { Found::Done(entry.rcode) }
     }
 }

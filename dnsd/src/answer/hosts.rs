@@ -11,6 +11,7 @@ use crate::ttl::seconds;
 use crate::wire::{Rcode, Reply, Section, Shuffler, Type, name};
 
 pub struct Hosts {
+    /// Sorted.
     addresses: HashMap<Box<[u8]>, SmallVec<[IpAddr; 2]>>,
     /// In the order written, so that the first is the canonical one.
     names: HashMap<IpAddr, Vec<Box<[u8]>>>,
@@ -23,10 +24,10 @@ impl Hosts {
             Self { addresses: HashMap::default(), names: HashMap::default(), ttl: seconds(config.hosts_ttl) };
         let inline = config.hosts.iter().flat_map(|(domain, all)| all.iter().map(move |address| (domain, *address)));
         for (domain, address) in inline.chain(file.iter().map(|(domain, address)| (domain, *address))) {
-            let name = name::of(domain);
+            let (name, address) = (name::of(domain), address.to_canonical());
             let known = hosts.addresses.entry(name.clone()).or_default();
-            if !known.contains(&address) {
-                known.push(address);
+            if let Err(at) = known.binary_search(&address) {
+                known.insert(at, address);
                 hosts.names.entry(address).or_default().push(name);
             }
         }
@@ -43,12 +44,12 @@ impl Hosts {
             return None;
         }
         if let Some(addresses) = self.addresses.get(name) {
-            reply.addresses(owner, self.ttl, addresses.iter().copied(), shuffler);
+            reply.addresses(owner, self.ttl, addresses, shuffler);
             return Some(Rcode::NOERROR);
         }
         let targets = self.names.get(&Reverse::parse(name)?.address()?)?;
         if reply.kind() == Type::PTR {
-            targets.iter().for_each(|target| reply.record(Section::Answer, owner, Type::PTR, self.ttl, target));
+            reply.each(targets, |reply, target| reply.record(Section::Answer, owner, Type::PTR, self.ttl, target));
         }
         Some(Rcode::NOERROR)
     }

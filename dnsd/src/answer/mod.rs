@@ -6,17 +6,20 @@ mod hosts;
 mod rules;
 mod settings;
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
 use portolan_common::cache::View;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use self::cluster::Reverse;
 pub use self::settings::{NodeFacts, Settings};
 use crate::access::Client;
 use crate::forward::{Entry, Key, Lookup};
 use crate::stats::{Counters, Outcome, Source};
-use crate::wire::{CLASS_IN, Name, Query, Rcode, Reply, Section, Shuffler, Type, Unreadable, flag, name};
+use crate::wire::{CLASS_ANY, CLASS_IN, Name, Query, Rcode, Reply, Section, Shuffler, Type, Unreadable, flag, name};
 
 /// How many ExternalName Services may lead to each other.
 const MAX_ALIASES: usize = 10;
@@ -27,6 +30,8 @@ pub struct Context<'a> {
     pub settings: &'a Settings,
     pub view: &'a View,
     pub counters: &'a Counters,
+    /// The places for queries that wait for the first view.
+    pub held: &'a Arc<Semaphore>,
     pub now: Instant,
 }
 
@@ -35,12 +40,12 @@ pub struct Context<'a> {
 pub struct Waited {
     /// It can wait no more: what is still missing makes it fail.
     pub in_vain: bool,
-    pub fetched: Option<(Box<Key>, Arc<Entry>)>,
+    pub fetched: Vec<(Box<Key>, Arc<Entry>)>,
 }
 
 pub enum Need {
     /// The first complete view of the cluster.
-    Sync,
+    Sync(OwnedSemaphorePermit),
     Upstream(Lookup),
 }
 
@@ -66,9 +71,9 @@ impl Context<'_> {
         let query = match Query::read(packet) {
             Ok(query) => query,
             Err(Unreadable::Ignored) => return Step::Silence,
-            Err(Unreadable::Malformed { id, flags, rcode }) => {
-                self.counters.count(client.transport, Type(0), Outcome::of(rcode, 0), Source::Server, false);
-                return Step::Send { len: Reply::bare(id, flags, rcode, out), refresh: None };
+            Err(Unreadable::Malformed(query)) => {
+                self.counters.count(client.transport, Type(0), Outcome::of(query.rcode, 0), Source::Server, false);
+                return Step::Send { len: Reply::bare(&query, self.settings.max_udp_size, out), refresh: None };
             }
         };
         let reply = Reply::new(&query, client.transport, self.settings.max_udp_size, out);
@@ -106,7 +111,7 @@ fn objection(query: &Query) -> Option<Rcode> {
         Some(Rcode::NOTIMP)
     } else if query.edns.is_some_and(|edns| edns.version > 0) {
         Some(Rcode::BADVERS)
-    } else if query.class != CLASS_IN || matches!(query.kind, Type::AXFR | Type::IXFR) {
+    } else if !matches!(query.class, CLASS_IN | CLASS_ANY) || matches!(query.kind, Type::AXFR | Type::IXFR) {
         Some(Rcode::REFUSED)
     } else {
         None
@@ -129,26 +134,36 @@ enum Found<'a> {
     Done(Rcode),
     /// The search goes on with this name, which is dotted text.
     Alias(&'a str),
+    /// An upstream's CNAMEs, which are in the reply, lead to a cluster name.
+    IntoCluster(Arc<Entry>),
+    /// There is no room to wait for what is missing.
+    Shed,
 }
 
 impl<'a> Search<'a> {
     fn follow_aliases(&mut self) -> Result<Rcode, Need> {
         let settings = self.context.settings;
         let mut owner = Name::lower(&self.query.name);
-        for link in 0..=MAX_ALIASES {
+        let mut is_alias = false;
+        for _ in 0..=MAX_ALIASES {
             let rewritten = settings.rules.rewrite(&owner);
             let target = match self.look_up(&owner, rewritten.as_ref().unwrap_or(&owner))? {
-                Found::Done(rcode) if link == 0 => return Ok(rcode),
-                // The name that was asked exists, whatever became of its target.
-                Found::Done(_) => return Ok(Rcode::NOERROR),
+                // An ExternalName Service exists, whatever became of its target.
+                Found::Done(_) if is_alias => return Ok(Rcode::NOERROR),
+                Found::Done(rcode) => return Ok(rcode),
+                Found::Shed => break,
+                Found::IntoCluster(entry) => {
+                    owner = Name::lower(entry.cluster_target().unwrap_or_default());
+                    continue;
+                }
                 Found::Alias(target) => Name::parse(target),
             };
             let Some(target) = target else { break };
             self.reply.record(Section::Answer, &owner, Type::CNAME, settings.zone.ttl, &target);
-            if self.query.kind == Type::CNAME {
+            if self.query.kind.asks_for(Type::CNAME) {
                 return Ok(Rcode::NOERROR);
             }
-            owner = target;
+            (owner, is_alias) = (target, true);
         }
         Ok(self.fail())
     }
@@ -168,7 +183,7 @@ impl<'a> Search<'a> {
         let stub_len = stub.map_or(0, |route| route.zone.len());
         if let Some(front) = name::below(name, &zone.name).filter(|_| zone.name.len() >= stub_len) {
             if !view.is_synced() {
-                return Err(Need::Sync);
+                return self.await_view();
             }
             self.vouch(Source::Cluster);
             return Ok(zone.answer(view, owner, name, front, &mut self.reply, self.shuffler));
@@ -177,7 +192,7 @@ impl<'a> Search<'a> {
         let mut exists = false;
         if let Some(reverse) = Reverse::parse(name).filter(|reverse| reverse.zone().len() >= stub_len) {
             if !view.is_synced() && reverse.address().is_some_and(|address| settings.access.may_be_internal(address)) {
-                return Err(Need::Sync);
+                return self.await_view();
             }
             if let Some(rcode) = reverse.answer(zone, view, owner, &mut self.reply) {
                 self.vouch(Source::Cluster);
@@ -186,14 +201,28 @@ impl<'a> Search<'a> {
             exists = reverse.has_children(view);
         }
 
-        let rcode = self.external(owner, name, stub)?;
-        Ok(Found::Done(if exists && rcode == Rcode::NXDOMAIN { Rcode::NOERROR } else { rcode }))
+        Ok(match self.external(owner, name, stub)? {
+            Found::Done(Rcode::NXDOMAIN) if exists => Found::Done(Rcode::NOERROR),
+            found => found,
+        })
     }
 
-    /// Marks the answer as our own.
+    fn await_view(&self) -> Result<Found<'a>, Need> {
+        match self.context.held.clone().try_acquire_owned() {
+            Ok(place) => Err(Need::Sync(place)),
+            Err(_) => {
+                self.context.counters.shed.add();
+                Ok(Found::Shed)
+            }
+        }
+    }
+
+    /// Marks the answer as our own, unless it began with an upstream's records.
     fn vouch(&mut self, source: Source) {
-        self.source = source;
-        self.reply.set(flag::AUTHORITATIVE);
+        if matches!(self.source, Source::Server | Source::Config | Source::Cluster) {
+            self.source = source;
+            self.reply.set(flag::AUTHORITATIVE);
+        }
     }
 
     fn fail(&mut self) -> Rcode {
@@ -201,4 +230,9 @@ impl<'a> Search<'a> {
         self.reply.clear();
         Rcode::SERVFAIL
     }
+}
+
+/// Configured addresses, as [`Reply::addresses`] takes them. An IPv4 address that is written as IPv6 counts as IPv4.
+fn sorted(addresses: &[IpAddr]) -> Vec<IpAddr> {
+    addresses.iter().map(IpAddr::to_canonical).collect::<BTreeSet<_>>().into_iter().collect()
 }

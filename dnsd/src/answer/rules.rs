@@ -1,8 +1,11 @@
 //! The configured rewrites and fixed answers.
 
+use std::net::IpAddr;
+
 use portolan_common::config::{DnsConfig, FixedAnswer, FixedResult, NamePattern, Rewrite};
 use smallvec::SmallVec;
 
+use super::sorted;
 use crate::ttl::seconds;
 use crate::wire::{Name, Rcode, Reply, Shuffler, name};
 
@@ -20,6 +23,7 @@ enum Rewriter {
 struct Fixed {
     zone: Box<[u8]>,
     ttl: u32,
+    addresses: Vec<IpAddr>,
     rule: FixedAnswer,
 }
 
@@ -28,6 +32,7 @@ impl Rules {
         let fixed = |rule: &FixedAnswer| Fixed {
             zone: name::of(&rule.zone),
             ttl: seconds(rule.ttl.unwrap_or(config.hosts_ttl)),
+            addresses: sorted(&rule.addresses),
             rule: rule.clone(),
         };
         Self {
@@ -59,12 +64,12 @@ impl Rules {
 
     /// `None` if no fixed answer covers the question.
     pub fn answer(&self, owner: &[u8], name: &[u8], reply: &mut Reply, shuffler: &mut Shuffler) -> Option<Rcode> {
-        let Fixed { ttl, rule, .. } = self.answers.iter().find(|Fixed { zone, rule, .. }| {
+        let Fixed { ttl, addresses, rule, .. } = self.answers.iter().find(|Fixed { zone, rule, .. }| {
             name::below(name, zone).is_some()
                 && (rule.types.is_empty() || rule.types.iter().any(|kind| *kind as u16 == reply.kind().0))
                 && rule.regex.as_ref().is_none_or(|pattern| if_matches(pattern, name, |_| Some(())).is_some())
         })?;
-        reply.addresses(owner, *ttl, rule.addresses.iter().copied(), shuffler);
+        reply.addresses(owner, *ttl, addresses, shuffler);
         Some(if rule.result == Some(FixedResult::Nxdomain) { Rcode::NXDOMAIN } else { Rcode::NOERROR })
     }
 }

@@ -107,7 +107,7 @@ impl Cache {
     }
 
     pub(super) fn put(&self, key: &Key, entry: Arc<Entry>) {
-        if entry.ttl == 0 {
+        if !entry.is_cacheable() {
             self.entries.remove(key);
         } else {
             let (name, rest) = key.parts();

@@ -4,13 +4,12 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use portolan_common::config::DnsCacheConfig;
-
+use super::Plan;
+use super::relevant::{End, Relevant};
 use crate::ttl::seconds;
-use crate::wire::{CLASS_IN, HEADER_LEN, Name, Rcode, Reply, Section, Shuffler, Type, flag, u16_at};
+use crate::wire::message::Message;
+use crate::wire::{Rcode, Reply, Section, Shuffler, Type, flag};
 
-/// For a negative answer with no SOA to say how long it holds.
-const BARE_NEGATIVE_TTL: u32 = 5;
 /// Enough to absorb the retries of clients, and too short to prolong an outage.
 const FAILURE_TTL: u32 = 1;
 /// How long after a failed refresh a stale entry is served without waiting for another.
@@ -22,20 +21,30 @@ const MAX_BYTES: usize = 256 << 10;
 pub struct Entry {
     pub rcode: Rcode,
     pub authentic: bool,
-    /// The shortest TTL of its records, within the configured limits.
+    /// The shortest TTL of its answers, and of a negative answer's SOA, within the configured limits.
     pub ttl: u32,
     pub(super) expires: Instant,
     /// Times, as milliseconds since the entry was fetched.
     next_refresh: AtomicU64,
     failed_until: AtomicU64,
+    /// It is a whole answer, or a negative one with an SOA that says how long it holds.
+    is_conclusive: bool,
+    is_truncated: bool,
+    /// The answers, the authorities from the first index on, and the additional records from the second.
     records: Box<[Record]>,
+    sections: [u16; 2],
+    /// The addresses among the answers.
+    shuffled: Range<u16>,
     /// Owners and data, with no name compressed.
     bytes: Box<[u8]>,
+    /// The cluster name that the last CNAME leads to, or empty.
+    cluster_target: Range<u32>,
 }
 
 struct Record {
-    section: Section,
     kind: Type,
+    /// By how much its own TTL is shorter than the entry's.
+    shortfall: u32,
     /// Empty for the name that was asked.
     owner: Range<u32>,
     data: Range<u32>,
@@ -43,59 +52,82 @@ struct Record {
 
 impl Entry {
     /// Takes apart the reply to a question. `None` if it is malformed.
-    pub fn parse(message: &[u8], limits: &DnsCacheConfig, now: Instant) -> Option<Self> {
-        let flags = u16_at(message, 2).filter(|_| u16_at(message, 4) == Some(1))?;
-        let rcode = Rcode(flags & 0xf);
-        if rcode.is_failure() {
-            return Some(Self::failure(if rcode == Rcode::REFUSED { rcode } else { Rcode::SERVFAIL }, now));
+    pub fn new(message: &Message, plan: &Plan, now: Instant) -> Option<Self> {
+        let question = match (message.rcode(), &message.question) {
+            (Rcode::NOERROR | Rcode::NXDOMAIN, question) if !is_referral(message) => question.as_ref()?,
+            // FORMERR and the codes of EDNS are about our query, not the client's.
+            (rcode @ Rcode(2 | 4..=15), _) => return Some(Self::failure(rcode, now)),
+            _ => return Some(Self::failure(Rcode::SERVFAIL, now)),
+        };
+        let Relevant { answers, authorities, additionals, end, last_zone } =
+            Relevant::of(message, question, |name| plan.is_cluster_name(name));
+        let is_truncated = message.flags & flag::TRUNCATED != 0;
+        let is_whole = message.has_all_answers && !is_truncated;
+        if !is_whole && answers.is_empty() {
+            return None;
         }
-        let (question, end) = Name::read(message, HEADER_LEN)?;
-        let asked = Type(u16_at(message, end)?);
-        let (mut at, mut records, mut bytes) = (end + 4, Vec::new(), Vec::new());
-        let (mut ttl, mut negative_ttl, mut answered) = (u32::MAX, None, false);
-        for (section, count_at) in [(Section::Answer, 6), (Section::Authority, 8), (Section::Additional, 10)] {
-            for _ in 0..u16_at(message, count_at)? {
-                let (owner, end) = Name::read(message, at)?;
-                let (kind, class) = (Type(u16_at(message, end)?), u16_at(message, end + 2)?);
-                let record_ttl = u32::from_be_bytes(*message.get(end + 4..)?.first_chunk()?);
-                at = end + 10 + usize::from(u16_at(message, end + 8)?);
-                if kind == Type::OPT && record_ttl >> 24 != 0 {
-                    return Some(Self::failure(Rcode::SERVFAIL, now));
-                }
-                if class != CLASS_IN || matches!(kind, Type::OPT | Type::TSIG) {
-                    continue;
-                }
-                let start = bytes.len() as u32;
-                if !owner.eq_ignore_ascii_case(&question) {
-                    bytes.extend_from_slice(&owner);
-                }
-                let middle = bytes.len() as u32;
-                expand(kind, message.get(..at)?, end + 10, &mut bytes).filter(|()| bytes.len() <= MAX_BYTES)?;
-                records.push(Record { section, kind, owner: start..middle, data: middle..bytes.len() as u32 });
-                // RFC 2181 reads a TTL with its top bit set as zero.
-                ttl = ttl.min(if record_ttl >> 31 == 0 { record_ttl } else { 0 });
-                answered |= section == Section::Answer && (kind == asked || asked == Type::ANY);
-                if (section, kind) == (Section::Authority, Type::SOA) {
-                    negative_ttl = Some(u32::from_be_bytes(*bytes.last_chunk()?));
-                }
+
+        let (mut records, mut bytes, mut negative_ttl) = (Vec::new(), Vec::new(), None);
+        let all = || answers.iter().chain(&authorities).chain(&additionals);
+        for record in all() {
+            let start = bytes.len() as u32;
+            if !record.owner.eq_ignore_ascii_case(&question.name) {
+                bytes.extend_from_slice(&record.owner);
+            }
+            let middle = bytes.len() as u32;
+            message.copy_data(record, &mut bytes).filter(|()| bytes.len() <= MAX_BYTES)?;
+            let (owner, data) = (start..middle, middle..bytes.len() as u32);
+            records.push(Record { kind: record.kind, shortfall: 0, owner, data });
+            if last_zone.is_some_and(|soa| std::ptr::eq(soa, *record)) {
+                negative_ttl = Some(record.ttl.min(u32::from_be_bytes(*bytes.last_chunk()?)));
             }
         }
-        let limit = if answered && rcode == Rcode::NOERROR {
-            seconds(limits.max_ttl)
-        } else {
-            negative_ttl.unwrap_or(BARE_NEGATIVE_TTL).min(seconds(limits.max_denial_ttl))
+
+        let (max_ttl, max_negative_ttl) = (seconds(plan.cache.max_ttl), seconds(plan.cache.max_denial_ttl));
+        let (mut rcode, target_start) = (message.rcode(), bytes.len() as u32);
+        let limit = match &end {
+            End::Answered if rcode == Rcode::NOERROR => Some(max_ttl),
+            End::InCluster(target) => {
+                bytes.extend_from_slice(target);
+                rcode = Rcode::NOERROR;
+                Some(max_ttl)
+            }
+            End::Answered | End::Unanswered => negative_ttl.map(|ttl| ttl.min(max_negative_ttl)),
         };
-        let authentic = flags & flag::AUTHENTIC_DATA != 0;
+        let ttl = answers.iter().map(|record| record.ttl).fold(limit.unwrap_or(max_negative_ttl), u32::min);
+        records.iter_mut().zip(all()).for_each(|(ours, theirs)| ours.shortfall = ttl.saturating_sub(theirs.ttl));
+        let is_address = |record: &Record| record.kind == question.kind && record.kind.is_address();
+        let first_address = records[..answers.len()].iter().position(is_address).unwrap_or(0);
+        let addresses = records[first_address..answers.len()].iter().take_while(|record| is_address(record)).count();
         Some(Self {
-            authentic,
+            authentic: message.flags & flag::AUTHENTIC_DATA != 0 && !matches!(end, End::InCluster(_)),
+            is_conclusive: is_whole && limit.is_some(),
+            is_truncated,
             records: records.into(),
+            sections: [answers.len(), answers.len() + authorities.len()].map(|index| index as u16),
+            shuffled: first_address as u16..(first_address + addresses) as u16,
+            cluster_target: target_start..bytes.len() as u32,
             bytes: bytes.into(),
-            ..Self::empty(rcode, ttl.min(limit), now)
+            ..Self::empty(rcode, ttl, now)
         })
     }
 
     pub fn failure(rcode: Rcode, now: Instant) -> Self {
         Self::empty(rcode, FAILURE_TTL, now)
+    }
+
+    /// No upstream replied. That is remembered for so many seconds.
+    pub(super) fn timeout(ttl: u32, now: Instant) -> Self {
+        Self::empty(Rcode::SERVFAIL, ttl, now)
+    }
+
+    pub(super) fn is_cacheable(&self) -> bool {
+        self.is_conclusive && self.ttl > 0
+    }
+
+    /// The cluster name, in lower case, whose records must follow these.
+    pub fn cluster_target(&self) -> Option<&[u8]> {
+        (!self.cluster_target.is_empty()).then(|| self.slice(&self.cluster_target))
     }
 
     /// The TTL that is left, rounded up. `None` once it has run out.
@@ -124,19 +156,30 @@ impl Entry {
 
     /// Writes the records, with `owner` in place of the name that the upstream was asked.
     pub fn write(&self, owner: &[u8], ttl: u32, dnssec_ok: bool, reply: &mut Reply, shuffler: &mut Shuffler) {
-        let write = |reply: &mut Reply, record: &Record| {
-            let owner = if record.owner.is_empty() { owner } else { self.slice(&record.owner) };
-            reply.record(record.section, owner, record.kind, ttl, self.slice(&record.data));
+        let write = |section| {
+            move |reply: &mut Reply, record: &Record| {
+                let owner = if record.owner.is_empty() { owner } else { self.slice(&record.owner) };
+                let ttl = ttl.saturating_sub(record.shortfall);
+                reply.record(section, owner, record.kind, ttl, self.slice(&record.data));
+            }
         };
-        let (answers, rest) = self.records.split_at(self.records.partition_point(|one| one.section == Section::Answer));
-        for run in answers.chunk_by(|a, b| a.kind == b.kind && a.kind.is_address()) {
-            shuffler.distinct(0..run.len() as u128).for_each(|index| write(reply, &run[index as usize]));
-        }
+        let [first, last, authority, additional] =
+            [self.shuffled.start, self.shuffled.end, self.sections[0], self.sections[1]].map(usize::from);
+        reply.each(&self.records[..first], write(Section::Answer));
+        reply.each(shuffler.shuffled(&self.records[first..last]), write(Section::Answer));
+        reply.each(&self.records[last..authority], write(Section::Answer));
         // Negative answers and DNSSEC proofs are in the authority section. Otherwise it only names servers.
-        let authorities = rest.partition_point(|record| record.section == Section::Authority);
-        let (needed, extra) = rest.split_at(if answers.is_empty() || dnssec_ok { authorities } else { 0 });
-        needed.iter().for_each(|record| write(reply, record));
-        reply.optional(|reply| extra.iter().for_each(|record| write(reply, record)));
+        let needed = if authority == 0 || dnssec_ok { additional } else { authority };
+        reply.each(&self.records[authority..needed], write(Section::Authority));
+        if needed < self.records.len() {
+            reply.optional(|reply| {
+                reply.each(&self.records[needed..additional], write(Section::Authority));
+                reply.each(&self.records[additional..], write(Section::Additional));
+            });
+        }
+        if self.is_truncated {
+            reply.set(flag::TRUNCATED);
+        }
     }
 
     fn empty(rcode: Rcode, ttl: u32, now: Instant) -> Self {
@@ -147,8 +190,13 @@ impl Entry {
             expires: now + Duration::from_secs(ttl.into()),
             next_refresh: AtomicU64::new(0),
             failed_until: AtomicU64::new(0),
+            is_conclusive: true,
+            is_truncated: false,
             records: Box::default(),
+            sections: [0; 2],
+            shuffled: 0..0,
             bytes: Box::default(),
+            cluster_target: 0..0,
         }
     }
 
@@ -161,27 +209,12 @@ impl Entry {
     }
 }
 
-/// Copies the record data from `at` to the end of `message`, with its names written out. RFC 3597 lists the types
-/// in which they may be compressed.
-fn expand(kind: Type, message: &[u8], at: usize, out: &mut Vec<u8>) -> Option<()> {
-    let behind_text = |at: usize| Some(at + 1 + usize::from(*message.get(at)?));
-    let (mut next, names) = match kind {
-        // NS, MD, MF and CNAME; MB, MG and MR; PTR; DNAME.
-        Type(2..=5 | 7..=9 | 12 | 39) => (at, 1),
-        // SOA, MINFO and RP.
-        Type(6 | 14 | 17) => (at, 2),
-        // MX, AFSDB, RT and KX.
-        Type(15 | 18 | 21 | 36) => (at + 2, 1),
-        Type::SRV => (at + 6, 1),
-        Type::NAPTR => (behind_text(behind_text(behind_text(at + 4)?)?)?, 1),
-        _ => (at, 0),
-    };
-    out.extend_from_slice(message.get(at..next)?);
-    for _ in 0..names {
-        let name;
-        (name, next) = Name::read(message, next)?;
-        out.extend_from_slice(&name);
-    }
-    out.extend_from_slice(message.get(next..)?);
-    Some(())
+/// A server that does not recurse only names others to ask. A client would take that for an empty answer.
+fn is_referral(message: &Message) -> bool {
+    let has = |kind| message.section(Section::Authority).any(|record| record.kind == kind);
+    message.flags & (flag::AUTHORITATIVE | flag::RECURSION_AVAILABLE) == 0
+        && message.rcode() == Rcode::NOERROR
+        && message.section(Section::Answer).next().is_none()
+        && has(Type::NS)
+        && !has(Type::SOA)
 }

@@ -1,11 +1,16 @@
 //! Forwarding. A route holds the upstreams of one zone, and one cache serves all routes.
 
 mod cache;
+mod connection;
 mod datagram;
+mod edns;
 mod entry;
 mod exchange;
 mod lookup;
+mod pool;
+mod relevant;
 mod route;
+mod tls;
 mod upstream;
 
 use std::path::PathBuf;
@@ -31,6 +36,7 @@ use crate::wire::name;
 pub struct Plan {
     /// The root is among the zones, unless forwarding is off.
     zones: Vec<(Box<[u8]>, Vec<UpstreamAddress>)>,
+    cluster_domain: Box<[u8]>,
     policy: UpstreamPolicy,
     ca_file: Option<PathBuf>,
     cache: DnsCacheConfig,
@@ -44,11 +50,18 @@ impl Plan {
         let stubs = config.stub_zones.iter().map(|(zone, upstreams)| (name::of(zone), upstreams.clone()));
         Self {
             zones: stubs.chain([(name::ROOT.into(), default.to_vec())]).filter(|_| config.forward).collect(),
+            cluster_domain: name::of(&config.cluster_domain),
             policy: config.upstream_policy,
             ca_file: config.ca_file.clone(),
             cache: config.cache.clone(),
             max_concurrent: config.max_concurrent.into(),
         }
+    }
+
+    /// Whether a name in lower case is answered from the cluster, whatever an upstream says of it.
+    fn is_cluster_name(&self, name: &[u8]) -> bool {
+        let is_stub = |zone: &[u8]| zone.len() > self.cluster_domain.len() && name::below(name, zone).is_some();
+        name::below(name, &self.cluster_domain).is_some() && !self.zones.iter().any(|(zone, _)| is_stub(zone))
     }
 }
 
@@ -65,7 +78,7 @@ impl Forwarder {
     pub fn new(plan: Plan) -> Result<Self, Error> {
         let mut all = plan.zones.iter().flat_map(|(_, upstreams)| upstreams);
         let needs_tls = all.any(|upstream| matches!(upstream.transport, UpstreamTransport::Tls(_)));
-        let tls = needs_tls.then(|| exchange::tls_config(plan.ca_file.as_deref())).transpose()?;
+        let tls = needs_tls.then(|| tls::config(plan.ca_file.as_deref())).transpose()?;
         let mut stubs = HashMap::default();
         for (zone, addresses) in &plan.zones {
             let upstreams = addresses.iter().map(|address| Upstream::new(address, zone, tls.as_ref()).map(Arc::new));

@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use portolan_common::config::{DnsCacheConfig, UpstreamPolicy};
+use portolan_common::config::UpstreamPolicy;
 use rand::seq::SliceRandom;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::edns::Attempt;
+use super::lookup::FLIGHT_TIME;
 use super::upstream::Upstream;
-use super::{Entry, Key};
+use super::{Entry, Key, Plan};
 use crate::stats::Health;
 
-/// Below the 5 s that resolvers wait, so that they get an error rather than silence.
-const DEADLINE: Duration = Duration::from_secs(3);
 /// How long an upstream may take before the next is asked as well.
 const PATIENCE: Duration = Duration::from_millis(300);
 /// Longer where the order is chosen, since later upstreams may know less.
@@ -28,6 +28,8 @@ const CROWD: usize = 256;
 const QUEUE_FACTOR: usize = 2;
 /// Questions in flight while every upstream is down. More would only hold memory until their deadline.
 const MAX_FLIGHTS_WHILE_DOWN: usize = 64;
+/// One in so many places for questions in flight has a twin, for a question whose first client has given up.
+const OVERTIME_SHARE: usize = 4;
 
 pub struct Route {
     pub zone: Box<[u8]>,
@@ -36,6 +38,7 @@ pub struct Route {
     max_flights: usize,
     flights: Arc<Semaphore>,
     queue: Arc<Semaphore>,
+    overtime: Arc<Semaphore>,
 }
 
 impl Route {
@@ -45,8 +48,9 @@ impl Route {
         policy: UpstreamPolicy,
         max_flights: usize,
     ) -> Self {
-        let [flights, queue] = [max_flights, QUEUE_FACTOR * max_flights].map(|size| Arc::new(Semaphore::new(size)));
-        Self { zone, upstreams, policy, max_flights, flights, queue }
+        let sizes = [max_flights, QUEUE_FACTOR * max_flights, max_flights.div_ceil(OVERTIME_SHARE)];
+        let [flights, queue, overtime] = sizes.map(|size| Arc::new(Semaphore::new(size)));
+        Self { zone, upstreams, policy, max_flights, flights, queue, overtime }
     }
 
     pub fn is_down(&self) -> bool {
@@ -67,6 +71,11 @@ impl Route {
         self.has_room().then(|| self.flights.clone().try_acquire_owned().ok())?
     }
 
+    /// A place for a question that is late, so that names which never resolve keep no others out for longer.
+    pub(super) fn overtime(&self) -> Option<OwnedSemaphorePermit> {
+        self.overtime.clone().try_acquire_owned().ok()
+    }
+
     fn has_room(&self) -> bool {
         let limit = if self.is_down() { self.max_flights.min(MAX_FLIGHTS_WHILE_DOWN) } else { self.max_flights };
         self.in_flight() < limit
@@ -76,41 +85,57 @@ impl Route {
         self.max_flights - self.flights.available_permits()
     }
 
-    /// The first real answer from any upstream, or else the last error that one gave. `None` if none replied.
-    pub(super) async fn ask(&self, key: &Key, limits: &DnsCacheConfig) -> Option<Entry> {
+    /// The first real answer from any upstream, or else the last error that one gave. `None` if none can be reached.
+    /// The caller limits the time. When `again` tells of a client's second try, one last query is sent.
+    pub(super) async fn ask(&self, key: &Key, plan: &Plan, again: &Notify) -> Option<Entry> {
         let order = self.order();
         let patience = if self.policy == UpstreamPolicy::Random { PATIENCE } else { SEQUENTIAL_PATIENCE };
-        let deadline = Instant::now() + DEADLINE;
         let mut untried = order.iter().copied();
-        // A lone upstream gets a second datagram, in case one was lost.
-        let mut repeat = order.first().copied().filter(|only| order.len() == 1 && only.may_lose_queries());
+        // Once all have been asked, the first gets a second datagram, in case one was lost or EDNS is the trouble.
+        let mut repeat = order.first().copied().filter(|first| first.may_lose_queries());
+        let (mut last, mut may_ask_again) = (None, true);
         let (mut open, mut awaited, mut error) = (FuturesUnordered::new(), None, None);
         loop {
             // In a flood each question holds one socket at a time, and is not repeated.
             let is_crowded = self.in_flight() > CROWD;
-            if let Some(upstream) = untried.next().or_else(|| repeat.take().filter(|_| !is_crowded)) {
+            let next = (untried.next().map(|upstream| (upstream, Attempt::First)))
+                .or_else(|| repeat.take().filter(|_| !is_crowded).map(|upstream| (upstream, Attempt::Repeat)))
+                .or_else(|| last.take().filter(|_| !is_crowded).map(|upstream| (upstream, Attempt::Last)));
+            if let Some((upstream, attempt)) = next {
                 if is_crowded {
                     open.clear();
                 }
                 let lifetime =
-                    if untried.len() >= MAX_OPEN_ATTEMPTS { patience * MAX_OPEN_ATTEMPTS as u32 } else { DEADLINE };
-                open.push(async move { (upstream, timeout(lifetime, upstream.ask(key, limits)).await.ok().flatten()) });
+                    if untried.len() >= MAX_OPEN_ATTEMPTS { patience * MAX_OPEN_ATTEMPTS as u32 } else { FLIGHT_TIME };
+                open.push(async move {
+                    (upstream, attempt, timeout(lifetime, upstream.ask(key, attempt, plan)).await.ok().flatten())
+                });
                 awaited = Some((upstream, Instant::now() + patience));
             }
+            let until = awaited.map(|(_, until)| until);
             tokio::select! {
                 biased;
-                attempt = open.next() => match attempt {
-                    Some((_, Some(entry))) if !entry.rcode.is_failure() || order.len() == 1 => return Some(entry),
-                    Some((upstream, reply)) => {
+                ended = open.next() => match ended {
+                    Some((_, _, Some(entry))) if !entry.rcode.is_failure() => return Some(entry),
+                    Some((upstream, attempt, reply)) => {
                         awaited.take_if(|(awaited, _)| Arc::ptr_eq(awaited, upstream));
+                        if reply.is_some() && attempt == Attempt::First && upstream.may_refuse_edns(key) {
+                            repeat = Some(upstream);
+                        } else if reply.is_some() && order.len() == 1 {
+                            return reply;
+                        } else {
+                            repeat.take_if(|repeat| Arc::ptr_eq(repeat, upstream));
+                        }
                         error = reply.or(error);
                     }
                     None => return error,
                 },
-                () = sleep_until(awaited.map_or(deadline, |(_, until)| until.min(deadline))) => match awaited.take() {
-                    Some((upstream, _)) if Instant::now() < deadline => upstream.missed(),
-                    _ => return error,
-                },
+                () = sleep_until(until.unwrap_or_else(Instant::now)), if until.is_some() => {
+                    awaited.take().inspect(|(upstream, _)| upstream.missed());
+                }
+                () = again.notified(), if may_ask_again => {
+                    (last, may_ask_again) = (self.order().first().copied(), false);
+                }
             }
         }
     }

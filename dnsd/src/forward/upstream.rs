@@ -1,18 +1,21 @@
 //! One upstream and its health. After a miss it is probed until it answers, and checked for a loop.
 
+use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use portolan_common::config::{DnsCacheConfig, UpstreamAddress, UpstreamTransport};
+use portolan_common::config::{UpstreamAddress, UpstreamTransport};
 use portolan_common::histogram::Histogram;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
+use super::edns::{Attempt, Edns};
 use super::exchange::Exchange;
-use super::{Entry, Key};
+use super::{Entry, Key, Plan};
 use crate::Error;
 use crate::stats::{Counter, Health, Outcome, UpstreamStats};
+use crate::wire::message::Message;
 use crate::wire::{Name, Rcode, Type, name};
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
@@ -26,6 +29,7 @@ pub struct Upstream {
     address: UpstreamAddress,
     zone: Box<[u8]>,
     exchange: Exchange,
+    edns: parking_lot::Mutex<Edns>,
     /// A task is probing it.
     suspect: AtomicBool,
     down: AtomicBool,
@@ -48,6 +52,7 @@ impl Upstream {
             address: address.clone(),
             zone: zone.into(),
             exchange: Exchange::new(address, tls)?,
+            edns: parking_lot::Mutex::default(),
             suspect: AtomicBool::default(),
             down: AtomicBool::default(),
             looping: AtomicBool::default(),
@@ -76,8 +81,15 @@ impl Upstream {
         self.address.transport == UpstreamTransport::Udp
     }
 
+    /// Whether an error from it might only be its way of turning EDNS down.
+    pub fn may_refuse_edns(&self, key: &Key) -> bool {
+        let (edns, now) = (*self.edns.lock(), Instant::now());
+        let offers = |attempt| edns.is_offered(attempt, key.dnssec_ok, now);
+        offers(Attempt::First) && !offers(Attempt::Repeat)
+    }
+
     /// `None` if it cannot be reached, sends nonsense, or turns out to loop.
-    pub async fn ask(self: &Arc<Self>, key: &Key, limits: &DnsCacheConfig) -> Option<Entry> {
+    pub async fn ask(self: &Arc<Self>, key: &Key, attempt: Attempt, plan: &Plan) -> Option<Entry> {
         let loop_found = self.loop_found.notified();
         if self.looping.load(Relaxed) {
             return None;
@@ -85,16 +97,16 @@ impl Upstream {
         self.queries.add();
         let start = Instant::now();
         let reply = tokio::select! {
-            reply = self.exchange.ask(key) => reply,
+            reply = self.negotiate(key, attempt) => reply,
             () = loop_found => return None,
         };
         let now = Instant::now();
         let reply = reply.inspect_err(|error| tracing::debug!("DNS upstream {}: {error}", self.address));
-        let entry = reply.as_ref().ok().and_then(|reply| Entry::parse(reply.as_buffer(), limits, now));
+        let entry = reply.as_ref().ok().and_then(|reply| Entry::new(reply, plan, now));
         if let (Some(_), Ok(reply)) = (&entry, reply) {
             self.replies.add();
             self.durations.observe(now - start);
-            self.outcomes[Outcome::of(Rcode(u16::from(reply.metadata.response_code)), 1) as usize].add();
+            self.outcomes[Outcome::of(reply.rcode(), 1) as usize].add();
             self.answered();
         } else {
             self.missed();
@@ -133,6 +145,28 @@ impl Upstream {
         }
     }
 
+    /// Asks with EDNS or without, and learns from the reply which the upstream takes.
+    async fn negotiate(&self, key: &Key, attempt: Attempt) -> io::Result<Message> {
+        let mut with_edns = self.edns.lock().is_offered(attempt, key.dnssec_ok, Instant::now());
+        let mut is_fallback = attempt != Attempt::First;
+        loop {
+            let reply = self.exchange.ask(key, with_edns).await?;
+            match reply.rcode() {
+                // Whether or not it echoes our OPT record, this is how a server from before EDNS turns it down.
+                Rcode::FORMERR | Rcode::NOTIMP | Rcode::BADVERS if with_edns => {
+                    (with_edns, is_fallback) = (false, true);
+                    continue;
+                }
+                _ if with_edns && reply.opt.is_some() => *self.edns.lock() = Edns::Works,
+                rcode if !with_edns && is_fallback && !rcode.is_failure() => {
+                    self.edns.lock().plain_did_better(Instant::now());
+                }
+                _ => {}
+            }
+            return Ok(reply);
+        }
+    }
+
     fn answered(&self) {
         if self.down.swap(false, Relaxed) {
             tracing::info!("DNS upstream {} answers again", self.address);
@@ -150,7 +184,6 @@ impl Upstream {
                 _ if upstream.looping.load(Relaxed) => failures = 0,
                 // Some servers ignore the probe's question, and answer real ones.
                 Err(cause) if upstream.replies.get() == replies => {
-                    upstream.exchange.disconnect();
                     failures += 1;
                     if failures >= PROBES_UNTIL_DOWN && !upstream.down.swap(true, Relaxed) {
                         tracing::warn!("DNS upstream {} is down: {cause}", upstream.address);
@@ -168,7 +201,7 @@ impl Upstream {
 
     /// Any reply will do, even a refusal.
     async fn probe_health(&self) -> Result<(), String> {
-        match timeout(PROBE_TIMEOUT, self.exchange.ask(&Key::health_probe())).await {
+        match timeout(PROBE_TIMEOUT, self.exchange.ask(&Key::health_probe(), false)).await {
             Ok(reply) => reply.map(drop).map_err(|error| error.to_string()),
             Err(_) => Err("it does not answer".into()),
         }
@@ -181,7 +214,7 @@ impl Upstream {
         let Some(probe) = self.loop_probe(token).filter(|_| !recent) else { return };
         *self.last_loop_probe.lock() = Some(Instant::now());
         self.loop_token.store(token, Relaxed);
-        let _ = timeout(PROBE_TIMEOUT, self.exchange.ask(&Key::new(&probe, Type::HINFO, false, false))).await;
+        let _ = timeout(PROBE_TIMEOUT, self.exchange.ask(&Key::new(&probe, Type::HINFO, false, false), false)).await;
         self.loop_token.store(0, Relaxed);
         let looping = self.returned_token.load(Relaxed) == token;
         match (self.looping.swap(looping, Relaxed), looping) {

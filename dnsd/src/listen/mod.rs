@@ -1,4 +1,4 @@
-//! The listeners: UDP in batches on threads of its own, and TCP through hickory.
+//! The listeners: UDP in batches on threads of its own, and TCP on a runtime of its own.
 
 mod batch;
 mod connections;

@@ -93,7 +93,7 @@ impl Worker {
             let now = Instant::now();
             pulse.busy(now);
             let (settings, view) = (self.engine.settings.load(), self.engine.view.load());
-            let context = Context { settings: &settings, view: &view, counters, now };
+            let context = Context { settings: &settings, view: &view, counters, held: &self.engine.held, now };
             for index in 0..count {
                 batch.answer(index, |packet, envelope, out| {
                     let client =
@@ -123,7 +123,9 @@ impl Worker {
 
     fn defer(&self, packet: &[u8], client: Client, envelope: Envelope, need: Need) {
         let (socket, engine, packet) = (self.socket.clone(), self.engine.clone(), packet.to_vec());
+        let unfinished = engine.unfinished();
         self.engine.forwarding.spawn(async move {
+            let _unfinished = unfinished;
             let Some(mut reply) = engine.clone().answer_later(packet, client, need).await else { return };
             if !envelope.reply(&socket, &mut reply) {
                 engine.slow_counters().unsent.add();

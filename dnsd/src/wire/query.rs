@@ -1,11 +1,8 @@
 //! Reads a query: the usual shape in place, and any other through hickory.
 
 use std::borrow::Cow;
-use std::net::Ipv4Addr;
 
-use hickory_net::xfer::Protocol;
-use hickory_server::server::Request;
-
+use super::message::Message;
 use super::{HEADER_LEN, MAX_QUERY, Name, Rcode, Type, flag, name, u16_at};
 
 /// The EDNS options that stub resolvers send, none of which needs decoding: NSID, cookie, keepalive and padding.
@@ -31,11 +28,16 @@ pub struct Edns {
 pub enum Unreadable {
     /// A reply, or less than a header. To answer could start an endless exchange.
     Ignored,
-    Malformed {
-        id: u16,
-        flags: u16,
-        rcode: Rcode,
-    },
+    Malformed(Malformed),
+}
+
+/// What the reply to a malformed query is made from.
+pub struct Malformed {
+    pub id: u16,
+    pub flags: u16,
+    pub rcode: Rcode,
+    /// `None` if no OPT record can be found. Without one in the reply, a client would give up EDNS (RFC 6891).
+    pub dnssec_ok: Option<bool>,
 }
 
 impl<'a> Query<'a> {
@@ -48,7 +50,10 @@ impl<'a> Query<'a> {
         let rcode = if flags & flag::OPCODE == 0 { Rcode::FORMERR } else { Rcode::NOTIMP };
         let readable = header[4..6] == [0, 1] && packet.len() <= MAX_QUERY;
         let query = readable.then(|| Self::read_usual(id, flags, packet).or_else(|| Self::read_any(id, flags, packet)));
-        query.flatten().ok_or(Unreadable::Malformed { id, flags, rcode })
+        query.flatten().ok_or_else(|| {
+            let dnssec_ok = Message::read(packet.to_vec()).and_then(|query| query.opt).map(|opt| opt & 0x8000 != 0);
+            Unreadable::Malformed(Malformed { id, flags, rcode, dnssec_ok })
+        })
     }
 
     pub fn dnssec_ok(&self) -> bool {
@@ -74,8 +79,8 @@ impl<'a> Query<'a> {
 
     #[cold]
     fn read_any(id: u16, flags: u16, packet: &[u8]) -> Option<Self> {
-        let request = Request::from_bytes(packet.to_vec(), (Ipv4Addr::UNSPECIFIED, 0).into(), Protocol::Udp).ok()?;
-        let question = request.queries.queries().first()?.original();
+        let request = hickory_proto::op::Message::from_vec(packet).ok()?;
+        let question = request.queries.first()?;
         let edns = request.edns.as_ref().map(|edns| Edns {
             size: edns.max_payload(),
             version: edns.version(),

@@ -2,14 +2,10 @@
 
 use std::net::IpAddr;
 
-use rand::rngs::SmallRng;
-use rand::{RngExt, SeedableRng};
-
 use super::name::{self, POINTER};
-use super::{CLASS_IN, HEADER_LEN, Query, Rcode, Transport, Type, flag};
+use super::{CLASS_IN, HEADER_LEN, Malformed, OPT_LEN, Query, Rcode, Shuffler, Transport, Type, flag, opt_record};
 
 const MIN_UDP_SIZE: u16 = 512;
-const OPT_LEN: usize = 11;
 /// How many names later ones may point at.
 const MAX_TARGETS: usize = 64;
 const MAX_POINTER: usize = 0x3fff;
@@ -60,9 +56,12 @@ impl<'a> Reply<'a> {
     }
 
     /// Writes the reply to a message whose question is unknown, and gives its length.
-    pub fn bare(id: u16, query_flags: u16, rcode: Rcode, buffer: &mut [u8]) -> usize {
-        write_header(buffer, [id, echoed(query_flags) | rcode.0, 0, 0, 0, 0]);
-        HEADER_LEN
+    pub fn bare(query: &Malformed, max_udp_size: u16, buffer: &mut [u8]) -> usize {
+        let flags = echoed(query.flags) | query.rcode.0;
+        write_header(buffer, [query.id, flags, 0, 0, 0, query.dnssec_ok.is_some().into()]);
+        let Some(dnssec_ok) = query.dnssec_ok else { return HEADER_LEN };
+        buffer[HEADER_LEN..][..OPT_LEN].copy_from_slice(&opt_record(max_udp_size, 0, dnssec_ok));
+        HEADER_LEN + OPT_LEN
     }
 
     /// The type that was asked for.
@@ -132,40 +131,54 @@ impl<'a> Reply<'a> {
         }
     }
 
-    /// Answers with the addresses of the family that was asked for, each once, in random order.
-    pub fn addresses(&mut self, owner: &[u8], ttl: u32, all: impl Iterator<Item = IpAddr>, shuffler: &mut Shuffler) {
-        let kind = self.kind();
-        let wanted = all.filter_map(|address| match (kind, address) {
-            (Type::A, IpAddr::V4(address)) => Some(address.to_bits().into()),
-            (Type::AAAA, IpAddr::V6(address)) => Some(address.to_bits()),
-            _ => None,
-        });
-        let start = if kind == Type::A { 12 } else { 0 };
-        for bits in shuffler.distinct(wanted) {
-            self.record(Section::Answer, owner, kind, ttl, &bits.to_be_bytes()[start..]);
-            if self.is_truncated() {
-                break;
+    /// Answers with those of the sorted addresses that are of the family that was asked for, in random order.
+    pub fn addresses(&mut self, owner: &[u8], ttl: u32, sorted: &[IpAddr], shuffler: &mut Shuffler) {
+        let (v4, v6) = sorted.split_at(sorted.partition_point(IpAddr::is_ipv4));
+        let wanted = match self.kind() {
+            Type::A => v4,
+            Type::AAAA => v6,
+            _ => return,
+        };
+        self.each(shuffler.shuffled(wanted), |reply, address| reply.address(Section::Answer, owner, ttl, *address));
+    }
+
+    /// [`Self::addresses`] for a list in any order that has about one address of each family.
+    pub fn few_addresses(&mut self, owner: &[u8], ttl: u32, all: &[IpAddr]) {
+        for &address in all {
+            if self.kind() == if address.is_ipv4() { Type::A } else { Type::AAAA } {
+                self.address(Section::Answer, owner, ttl, address);
             }
         }
     }
 
-    /// Adds records that a client can do without: all of them, or none and no truncation.
-    pub fn optional(&mut self, add: impl FnOnce(&mut Self)) {
+    /// Adds records for one item after the other, until the reply is full.
+    pub fn each<T>(&mut self, items: impl IntoIterator<Item = T>, mut add: impl FnMut(&mut Self, T)) {
+        for item in items {
+            if self.is_truncated() {
+                break;
+            }
+            add(self, item);
+        }
+    }
+
+    /// Adds records that a client can do without: all of them, or none and no truncation. Says whether they fit.
+    pub fn optional(&mut self, add: impl FnOnce(&mut Self)) -> bool {
         let before = (self.at, self.target_count, self.counts, self.flags);
         if !self.is_truncated() {
             add(self);
-            if self.is_truncated() {
-                (self.at, self.target_count, self.counts, self.flags) = before;
-            }
         }
+        let fit = !self.is_truncated();
+        if !fit {
+            (self.at, self.target_count, self.counts, self.flags) = before;
+        }
+        fit
     }
 
     /// Writes OPT and the header, and gives the length of the reply.
     pub fn finish(mut self, rcode: Rcode) -> usize {
         if let Some(edns) = self.query.edns {
-            let [high, low] = self.max_udp_size.to_be_bytes();
             self.limit += OPT_LEN;
-            self.put(&[0, 0, 41, high, low, (rcode.0 >> 4) as u8, 0, u8::from(edns.dnssec_ok) << 7, 0, 0, 0]);
+            self.put(&opt_record(self.max_udp_size, (rcode.0 >> 4) as u8, edns.dnssec_ok));
             self.counts[Section::Additional as usize] += 1;
         }
         let [answers, authorities, additionals] = self.counts;
@@ -266,30 +279,4 @@ fn echoed(query_flags: u16) -> u16 {
 
 fn write_header(buffer: &mut [u8], words: [u16; 6]) {
     buffer.as_chunks_mut().0.iter_mut().zip(words).for_each(|(place, word)| *place = word.to_be_bytes());
-}
-
-/// A thread's means of putting records in random order. It allocates only for a longer list than any before.
-pub struct Shuffler {
-    pool: Vec<u128>,
-    rng: SmallRng,
-}
-
-impl Default for Shuffler {
-    fn default() -> Self {
-        Self { pool: Vec::with_capacity(64), rng: SmallRng::seed_from_u64(rand::random()) }
-    }
-}
-
-impl Shuffler {
-    /// Each value once. They are drawn as they are taken, since often only a few fit.
-    pub fn distinct(&mut self, values: impl Iterator<Item = u128>) -> impl Iterator<Item = u128> {
-        self.pool.clear();
-        self.pool.extend(values);
-        self.pool.sort_unstable();
-        self.pool.dedup();
-        std::iter::from_fn(|| match self.pool.len() {
-            0 | 1 => self.pool.pop(),
-            left => Some(self.pool.swap_remove(self.rng.random_range(0..left))),
-        })
-    }
 }

@@ -55,7 +55,11 @@ impl Oracle {
             Message::from_vec(packet).ok().filter(|query| query.queries.len() == 1 && packet.len() <= MAX_QUERY);
         let Some(query) = query else {
             let expected = if reply.op_code == OpCode::Query { ResponseCode::FormErr } else { ResponseCode::NotImp };
-            return assert_eq!((reply.response_code, bytes.len()), (expected, 12));
+            assert_eq!((reply.response_code, bytes.len()), (expected, if reply.edns.is_some() { 23 } else { 12 }));
+            assert!(bytes.len() <= packet.len(), "an error is no longer than its query");
+            return Message::from_vec(packet)
+                .iter()
+                .for_each(|query| assert!(query.edns.is_none() || reply.edns.is_some()));
         };
         check_echo(&query, &reply);
         let limit = usize::from(query.max_payload().min(MAX_UDP_SIZE));
@@ -66,7 +70,7 @@ impl Oracle {
         let objections = [
             (query.op_code != OpCode::Query, ResponseCode::NotImp),
             (query.version() > 0, ResponseCode::BADVERS),
-            (question.query_class != DNSClass::IN || is_transfer, ResponseCode::Refused),
+            (!matches!(question.query_class, DNSClass::IN | DNSClass::ANY) || is_transfer, ResponseCode::Refused),
         ];
         if let Some((_, expected)) = objections.into_iter().find(|(applies, _)| *applies) {
             return assert_eq!(u16::from(reply.response_code), u16::from(expected));
@@ -91,30 +95,54 @@ impl Oracle {
         }
     }
 
-    /// Panics unless the records that hickory finds in an upstream's reply reach the client.
+    /// Panics unless the client gets the records that hickory finds for the question in an upstream's reply, and no
+    /// record that is not there.
     pub fn check_upstream_reply(&mut self, bytes: &[u8]) {
         let upstream = Message::from_vec(bytes).ok().filter(|upstream| upstream.queries.len() == 1);
         let asked = Name::from_ascii("www.outside.test.").expect("a valid name");
-        let Some(upstream) = upstream.filter(|upstream| upstream.op_code == OpCode::Query) else {
-            // The forwarder drops these earlier, but they must do no harm here either.
+        // hickory leaves the data of rare types unread, and so cannot say what it should come out as.
+        let is_read = |record: &Record| !matches!(record.data, RData::Unknown { .. } | RData::Update0(_));
+        let Some(upstream) = upstream.filter(|it| it.op_code == OpCode::Query && it.all_sections().all(is_read)) else {
             let query = encode(Query::query(asked, RecordType::A));
             return assert!(self.server.answer(&self.view, &query, Transport::Udp, Some(bytes)).is_some());
         };
         let reply = self.ask(Query::query(asked.clone(), RecordType::A), Some(bytes));
         if !matches!(upstream.response_code, ResponseCode::NoError | ResponseCode::NXDomain) {
-            return assert!(matches!(reply.response_code, ResponseCode::ServFail | ResponseCode::Refused));
+            let is_passed_on = matches!(u16::from(upstream.response_code), 4..=15);
+            let expected = if is_passed_on { upstream.response_code } else { ResponseCode::ServFail };
+            return assert_eq!(reply.response_code, expected);
         }
-        // hickory leaves the data of rare types unread, and so cannot say what it should come out as.
-        let is_read = |record: &Record| !matches!(record.data, RData::Unknown { .. });
-        if upstream.all_sections().all(is_read) && !reply.truncation {
-            assert_eq!(reply.response_code, upstream.response_code);
-            let mut expected = upstream.answers.clone();
-            expected.retain(|record| record.dns_class == DNSClass::IN);
-            for record in expected.iter_mut().filter(|record| record.name == upstream.queries[0].name) {
+        let question = &upstream.queries[0];
+        let renamed = |record: &Record| {
+            let mut record = record.clone();
+            if record.name == question.name {
                 record.name = asked.clone();
             }
-            assert_same_records(&reply.answers, &expected);
-            assert!(reply.answers.iter().all(|record| record.ttl <= 30));
+            record
+        };
+        let offered: Vec<_> = upstream.answers.iter().filter(|it| it.dns_class == DNSClass::IN).map(renamed).collect();
+        let is_ours =
+            |record: &&Record| Name::from_ascii("cluster.local.").is_ok_and(|zone| zone.zone_of(&record.name));
+        for record in reply.answers.iter().filter(|record| !is_ours(record) && record.name.to_string() != "db.test.") {
+            assert!(offered.contains(record) && record.ttl <= 30, "{record} is not in {upstream}");
+        }
+        if question.query_type == RecordType::A && !reply.truncation {
+            let mut owner = question.name.clone();
+            let at = |owner: &Name, kind| {
+                let is_at = |it: &&Record| (&it.name, it.record_type(), it.dns_class) == (owner, kind, DNSClass::IN);
+                upstream.answers.iter().filter(is_at).collect::<Vec<_>>()
+            };
+            for _ in 0..8 {
+                let (addresses, aliases) = (at(&owner, RecordType::A), at(&owner, RecordType::CNAME));
+                let expected = if addresses.is_empty() { &aliases[..aliases.len().min(1)] } else { &addresses };
+                assert!(expected.iter().all(|it| reply.answers.contains(&renamed(it))), "{upstream} became {reply}");
+                match expected.first().map(|record| &record.data) {
+                    Some(RData::CNAME(next)) if !next.to_lowercase().to_string().ends_with(".local.") => {
+                        owner = next.0.clone();
+                    }
+                    _ => break,
+                }
+            }
         }
     }
 

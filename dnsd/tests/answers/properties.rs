@@ -55,10 +55,16 @@ fn queries() -> impl Strategy<Value = Vec<u8>> {
     })
 }
 
+/// So few that records often have to do with each other.
+fn external_names() -> impl Strategy<Value = Name> {
+    let all = vec!["a.test.", "A.Test.", "b.test.", "c.b.test.", "test.", "web.shop.svc.cluster.local."];
+    select(all).prop_map(|name| Name::from_ascii(name).unwrap())
+}
+
 fn records() -> impl Strategy<Value = Record> {
-    (names(), names(), 0..7, any::<u32>()).prop_map(|(owner, name, kind, number)| {
+    (external_names(), external_names(), 0..10, any::<u32>()).prop_map(|(owner, name, kind, number)| {
         let data = match kind {
-            0 => RData::CNAME(CNAME(name)),
+            0 | 6 | 7 => RData::CNAME(CNAME(name)),
             1 => RData::NS(NS(name)),
             2 => RData::MX(MX::new(10, name)),
             3 => RData::SRV(SRV::new(1, 2, 3, name)),
@@ -71,7 +77,7 @@ fn records() -> impl Strategy<Value = Record> {
 }
 
 fn upstream_replies() -> impl Strategy<Value = Vec<u8>> {
-    (names(), vec(records(), 0..4), vec(records(), 0..2)).prop_map(|(name, answers, authorities)| {
+    (external_names(), vec(records(), 0..8), vec(records(), 0..2)).prop_map(|(name, answers, authorities)| {
         let mut reply = Message::query().into_response();
         reply.add_query(Query::query(name, RecordType::A)).add_answers(answers).add_authorities(authorities);
         reply.to_vec().unwrap()

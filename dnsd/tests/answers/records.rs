@@ -2,10 +2,10 @@
 
 use hickory_proto::op::{Message, Query, ResponseCode};
 use hickory_proto::rr::rdata::CNAME;
-use hickory_proto::rr::{Name, RData, Record, RecordType};
+use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use portolan_common::cache::View;
 use portolan_common::config::Config;
-use portolan_dnsd::Offline;
+use portolan_dnsd::{Offline, Transport};
 
 use crate::oracle::Oracle;
 
@@ -145,7 +145,14 @@ fn an_external_name_is_followed() {
     let table = [
         ("alias.shop.svc.Z A", "@ 5 CNAME web.shop.svc.Z, web.shop.svc.Z 5 A 10.96.0.20"),
         ("alias.shop.svc.Z CNAME", "@ 5 CNAME web.shop.svc.Z"),
-        ("alias.shop.svc.Z SRV", NODATA),
+        ("alias.shop.svc.Z ANY", "@ 5 CNAME web.shop.svc.Z"),
+        ("alias.shop.svc.Z TXT", "@ 5 CNAME web.shop.svc.Z"),
+        (
+            "alias.shop.svc.Z SRV",
+            "@ 5 CNAME web.shop.svc.Z, web.shop.svc.Z 5 SRV 0 25 80 web.shop.svc.Z, \
+             web.shop.svc.Z 5 SRV 0 25 443 web.shop.svc.Z, \
+             +web.shop.svc.Z 5 A 10.96.0.20, +web.shop.svc.Z 5 AAAA fd00:96::20",
+        ),
         ("dangling.shop.svc.Z A", "@ 5 CNAME gone.shop.svc.Z"),
         ("db.shop.svc.Z A", "@ 5 CNAME db.test."),
         ("circle.shop.svc.Z A", "SERVFAIL"),
@@ -214,4 +221,63 @@ fn every_address_gets_to_come_first() {
     let mut oracle = Oracle::new();
     let firsts = (0..64).map(|_| oracle.ask(question("zoo.shop.svc.Z A"), None).answers[0].data.to_string());
     assert_eq!(firsts.collect::<std::collections::BTreeSet<_>>().len(), 2);
+}
+
+#[test]
+fn class_any_is_answered_like_class_in() {
+    let mut asked = question("web.shop.svc.Z A");
+    asked.query_class = DNSClass::ANY;
+    let reply = Oracle::new().ask(asked, None);
+    assert_eq!((describe(&reply), reply.queries[0].query_class), ("@ 5 A 10.96.0.20".into(), DNSClass::ANY));
+}
+
+#[test]
+fn a_mapped_ipv4_address_gives_an_a_record() {
+    let config =
+        "dns: {hosts: {a.test: ['::ffff:192.0.2.1']}, answers: [{zone: b.test, addresses: ['::ffff:192.0.2.2']}]}";
+    let table = [
+        ("a.test A", "@ 30 A 192.0.2.1"),
+        ("a.test AAAA", "NODATA"),
+        ("1.2.0.192.in-addr.arpa PTR", "@ 30 PTR a.test."),
+        ("b.test A", "@ 30 A 192.0.2.2"),
+    ];
+    check(configured(config), &table);
+}
+
+fn over_udp(oracle: &mut Oracle, query: &[u8]) -> Message {
+    Message::from_vec(oracle.server.answer(&oracle.view, query, Transport::Udp, None).unwrap()).unwrap()
+}
+
+#[test]
+fn every_endpoint_gets_into_a_truncated_srv_answer() {
+    let (mut oracle, mut query) = (Oracle::new(), Message::query());
+    query.add_query(question("big.shop.svc.Z SRV"));
+    let replies: Vec<_> = (0..400).map(|_| over_udp(&mut oracle, &query.to_vec().unwrap())).collect();
+    assert!(replies.iter().all(|reply| reply.truncation && reply.answers.len() == 8));
+    let targets = replies.iter().flat_map(|reply| &reply.answers).map(|record| record.data.to_string());
+    assert_eq!(targets.collect::<std::collections::BTreeSet<_>>().len(), 100);
+}
+
+#[test]
+fn a_malformed_query_with_edns_gets_formerr_with_edns() {
+    let mut query = Message::query();
+    query.edns.insert(Default::default()).set_dnssec_ok(true);
+    let no_question = query.to_vec().unwrap();
+    let one = query.add_query(question("a.test A")).to_vec().unwrap();
+    let two_questions = query.add_query(question("b.test A")).to_vec().unwrap();
+    let overlong_opt = [&one[..one.len() - 1], &[9]].concat();
+    let two_opts = [&one[..11], &[2], &one[12..], &one[one.len() - 11..]].concat();
+    for packet in [no_question, two_questions, overlong_opt, two_opts] {
+        let reply = over_udp(&mut Oracle::new(), &packet);
+        let dnssec_ok = reply.edns.as_ref().map(|edns| edns.flags().dnssec_ok);
+        assert_eq!((reply.response_code, dnssec_ok), (ResponseCode::FormErr, Some(true)), "{packet:?}");
+    }
+}
+
+#[test]
+fn a_query_that_ends_inside_its_opt_record_gets_no_reply_longer_than_itself() {
+    let mut query = Message::query();
+    query.edns = Some(Default::default());
+    let (packet, mut oracle) = (query.to_vec().unwrap(), Oracle::new());
+    (0..=packet.len()).for_each(|len| oracle.check_query(&packet[..len]));
 }

@@ -5,7 +5,10 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use hickory_proto::op::Edns;
+use hickory_proto::rr::RecordType;
 use hickory_proto::rr::rdata::opt::EdnsOption;
+use portolan_common::cache::{SharedView, View};
+use portolan_common::source::Manifest;
 use serde_json::json;
 
 use crate::cache::negative_answer;
@@ -45,6 +48,22 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
+/// The usual cluster, in which the headless Service `big` has this many endpoints.
+fn cluster_with_big(endpoints: u16) -> View {
+    let endpoint =
+        |n: u16| json!({"addresses": [format!("10.245.{}.{}", n >> 8, n & 255)], "hostname": format!("big-{n}")});
+    let slice = json!({
+        "apiVersion": "discovery.k8s.io/v1",
+        "kind": "EndpointSlice",
+        "metadata": {"namespace": "shop", "name": "big", "labels": {"kubernetes.io/service-name": "big"}},
+        "addressType": "IPv4",
+        "ports": [{"name": "peer", "port": 1}],
+        "endpoints": Vec::from_iter((0..endpoints).map(endpoint)),
+    });
+    let yaml = format!("{}---\n{slice}", include_str!("../answers/cluster.yaml"));
+    Manifest::parse(&yaml, "node1").unwrap().objects.into_iter().collect()
+}
+
 #[test]
 fn usual_and_negative_answers_and_cache_hits_allocate_nothing() {
     let is_found = |query: &hickory_proto::op::Message| query.queries[0].name.num_labels() == 2;
@@ -53,8 +72,17 @@ fn usual_and_negative_answers_and_cache_hits_allocate_nothing() {
     });
     // SAFETY: this takes a number, and touches no memory.
     unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, MARK as libc::c_ulong) };
-    let dns = Fixture::start(json!({"upstreams": [upstream.address]}));
+    let dns = Fixture::with_view(json!({"upstreams": [upstream.address]}), SharedView::new(cluster_with_big(5000)));
     let ask_all = || {
+        // Whatever gathers or sorts the endpoints of a large Service for each query needs memory for that.
+        for front in ["big", "_peer._tcp.big", "big-4711.big"] {
+            for kind in [RecordType::A, RecordType::SRV] {
+                let mut query = query(&format!("{front}.shop.svc.cluster.local"));
+                query.queries[0].query_type = kind;
+                let is_port = front.starts_with('_') && kind == RecordType::A;
+                assert_eq!(receive(&dns.send(&query)).answers.is_empty(), is_port);
+            }
+        }
         let below = ["zoo", "zoo-0.zoo", "10-244-1-3.zoo", "alias", "db", "x", "web.shop"];
         let below = below.map(|front| format!("{front}.shop.svc.cluster.local"));
         for name in

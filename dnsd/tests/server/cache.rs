@@ -1,5 +1,5 @@
 use hickory_proto::op::{Edns, Message, ResponseCode};
-use hickory_proto::rr::rdata::SOA;
+use hickory_proto::rr::rdata::{NS, SOA};
 use hickory_proto::rr::{Name, RData, Record};
 use portolan_dnsd::Source;
 use serde_json::json;
@@ -90,4 +90,22 @@ fn the_cache_survives_new_settings_unless_the_upstreams_change() {
     assert_eq!((hosts(&dns.ask("a.test")), dns.replies_from(Source::Cache)), (vec![1], 1));
     dns.server.reconfigure(&config(json!({"upstreams": [new.address]}))).unwrap();
     assert_eq!(hosts(&dns.ask("a.test")), [2]);
+}
+
+#[test]
+fn only_the_additional_records_that_the_answer_names_pass_and_none_outlives_its_ttl() {
+    let upstream = Upstream::start(|query| {
+        let name = |text| Name::from_ascii(text).unwrap();
+        let address = |owner, ttl| Record::from_rdata(name(owner), ttl, RData::A("192.0.2.1".parse().unwrap()));
+        let server = |zone| Record::from_rdata(name(zone), 60, RData::NS(NS(name("ns.test."))));
+        let mut reply = answer(query, [1], 60);
+        reply.add_authorities([server("test."), server("bank.")]);
+        reply.add_additionals([address("ns.test.", 0), address("www.bank.", 60)]);
+        vec![reply]
+    });
+    let dns = Fixture::start(json!({"upstreams": [upstream.address]}));
+    let first = dns.ask("a.test");
+    let records: Vec<_> = first.all_sections().map(|record| format!("{} {}", record.name, record.ttl)).collect();
+    assert_eq!(records, ["a.test. 30", "test. 30", "ns.test. 0"]);
+    assert_eq!((hosts(&dns.ask("a.test")), dns.replies_from(Source::Cache)), (vec![1], 1));
 }

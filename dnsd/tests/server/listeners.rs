@@ -1,13 +1,16 @@
 use std::io::Write;
 use std::net::{Shutdown, TcpListener, UdpSocket};
+use std::time::Duration;
 
-use hickory_proto::op::ResponseCode;
+use hickory_proto::op::{Message, ResponseCode};
+use hickory_proto::rr::rdata::TXT;
+use hickory_proto::rr::{RData, Record, RecordType};
 use portolan_common::cache::SharedView;
 use portolan_dnsd::{Outcome, QueryCount, Transport};
 use serde_json::json;
 
 use crate::fixture::{Fixture, WEB, cluster, config, hosts, query, read, receive, wait_until, write};
-use crate::upstream::Upstream;
+use crate::upstream::{Upstream, failure};
 
 #[test]
 fn each_datagram_of_a_burst_gets_its_own_reply_or_none() {
@@ -127,4 +130,48 @@ fn the_hosts_file_is_followed() {
         std::fs::write(&path, format!("\u{feff}192.0.2.{host} a.test\r\n")).unwrap();
         wait_until("the new address", || hosts(&dns.ask("a.test")) == [host]);
     }
+}
+
+#[test]
+fn a_tcp_client_that_reads_late_gets_all_its_replies() {
+    let big = |query: &Message| {
+        let mut reply = failure(query, ResponseCode::NoError);
+        let text = RData::TXT(TXT::try_new(std::iter::repeat_n([b'x'; 255], 200)).unwrap());
+        reply.add_answer(Record::from_rdata(query.queries[0].name.clone(), 60, text));
+        vec![reply]
+    };
+    let dns = Fixture::start(json!({"upstreams": [Upstream::start(big).address]}));
+    let stream = dns.tcp();
+    for number in 0..200 {
+        let mut query = query(&format!("n{}.test", number % 50));
+        query.queries[0].query_type = RecordType::TXT;
+        write(&stream, &query);
+    }
+    // Nothing is read until the daemon has had no query for longer than an idle connection lives.
+    std::thread::sleep(Duration::from_secs(11));
+    (0..200).for_each(|_| assert_eq!(read(&stream).unwrap().answers.len(), 1));
+}
+
+#[tokio::test]
+async fn the_server_is_finished_once_the_queries_that_it_took_are_answered() {
+    let upstream = Upstream::answering(1, 60).delayed(Duration::from_secs(1));
+    let dns = Fixture::start(json!({"upstreams": [upstream.address]}));
+    let (stream, socket) = (dns.tcp(), dns.send(&query("udp.test")));
+    write(&stream, &query("tcp.test"));
+    wait_until("both to be taken", || upstream.names().len() == 2);
+    dns.server.finished().await;
+    drop(dns);
+    assert_eq!([receive(&socket), read(&stream).unwrap()].map(|reply| hosts(&reply)), [[1], [1]]);
+}
+
+#[test]
+fn a_file_that_hangs_holds_up_no_external_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, pipe) = (folder.path().join("hosts"), folder.path().join("pipe"));
+    let dns = Fixture::start(json!({"hostsFile": path, "upstreams": [Upstream::answering(1, 60).address]}));
+    nix::unistd::mkfifo(&pipe, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    std::fs::rename(pipe, &path).unwrap();
+    // This returns once the server has opened the other end, which it then reads for as long as ours is open.
+    let _writer = std::fs::File::options().write(true).open(&path).unwrap();
+    assert_eq!(hosts(&dns.ask("a.test")), [1]);
 }

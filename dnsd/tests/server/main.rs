@@ -6,4 +6,5 @@ mod cache;
 mod fixture;
 mod forwarding;
 mod listeners;
+mod slow_upstreams;
 mod upstream;

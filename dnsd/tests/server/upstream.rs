@@ -1,8 +1,10 @@
 //! An upstream that follows a script.
 
+use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use hickory_proto::op::{Message, ResponseCode};
 use hickory_proto::rr::{RData, Record, RecordType};
@@ -17,6 +19,7 @@ type Script = Box<dyn FnMut(&Message) -> Vec<Message> + Send>;
 pub struct Upstream {
     pub address: SocketAddr,
     state: Arc<Mutex<(Script, Vec<Asked>)>>,
+    delay: Arc<Mutex<Duration>>,
 }
 
 #[derive(Clone)]
@@ -31,15 +34,21 @@ impl Upstream {
     pub fn start(script: impl FnMut(&Message) -> Vec<Message> + Send + 'static) -> Self {
         let (udp, tcp) = bind();
         let state = Arc::new(Mutex::new((Box::new(script) as Script, Vec::new())));
-        let upstream = Self { address: udp.local_addr().unwrap(), state };
+        let upstream = Self { address: udp.local_addr().unwrap(), state, delay: Arc::default() };
         let (on_udp, on_tcp) = (upstream.clone(), upstream.clone());
         thread::spawn(move || {
             let mut buffer = [0; 4096];
             while let Ok((len, client)) = udp.recv_from(&mut buffer) {
-                for reply in on_udp.replies(Message::from_vec(&buffer[..len]).unwrap(), client, false) {
-                    let reply = if reply.to_vec().unwrap().len() > 1232 { reply.truncate() } else { reply };
-                    udp.send_to(&reply.to_vec().unwrap(), client).unwrap();
-                }
+                let replies = on_udp.replies(Message::from_vec(&buffer[..len]).unwrap(), client, false);
+                let (udp, delay) = (udp.try_clone().unwrap(), *on_udp.delay.lock());
+                let send = move || {
+                    thread::sleep(delay);
+                    for reply in replies {
+                        let reply = if reply.to_vec().unwrap().len() > 1232 { reply.truncate() } else { reply };
+                        udp.send_to(&reply.to_vec().unwrap(), client).unwrap();
+                    }
+                };
+                if delay.is_zero() { send() } else { drop(thread::spawn(send)) }
             }
         });
         thread::spawn(move || {
@@ -60,6 +69,12 @@ impl Upstream {
         Self::start(move |query| vec![answer(query, [host], ttl)])
     }
 
+    /// Every reply over UDP takes this long.
+    pub fn delayed(self, delay: Duration) -> Self {
+        *self.delay.lock() = delay;
+        self
+    }
+
     pub fn silent() -> Self {
         Self::start(|_| Vec::new())
     }
@@ -71,6 +86,10 @@ impl Upstream {
     /// The queries for addresses so far, which leaves probes out.
     pub fn asked(&self) -> Vec<Asked> {
         self.state.lock().1.iter().filter(|asked| asked.query.queries[0].query_type == RecordType::A).cloned().collect()
+    }
+
+    pub fn names(&self) -> BTreeSet<String> {
+        self.asked().iter().map(|asked| asked.query.queries[0].name.to_string()).collect()
     }
 
     fn replies(&self, query: Message, client: SocketAddr, over_tcp: bool) -> Vec<Message> {

@@ -1,28 +1,15 @@
 //! The `forward` plugin, and `proxy`, which came before it.
 
-use std::path::PathBuf;
+use portolan_common::config::UpstreamPolicy;
 
-use portolan_common::config::{Domain, UpstreamAddress, UpstreamPolicy, UpstreamTransport};
-
+use super::kube_dns::KubeDns;
 use super::node_local::{NodeLocal, UPSTREAM_SERVERS};
 use super::server::Server;
-use super::zone::Zone;
+use super::upstreams::{RESOLV_CONF, Transport, upstream};
+use super::zone::{REVERSE, Zone};
 use super::{Dns, number, unknown_options};
 use crate::corefile::Line;
-use crate::note::Setting;
-
-const RESOLV_CONF: &str = "/etc/resolv.conf";
-
-pub struct Route {
-    target: Target,
-    by: Setting,
-}
-
-#[derive(Clone, PartialEq)]
-enum Target {
-    File(PathBuf),
-    Servers(Vec<UpstreamAddress>),
-}
+use crate::note::Error;
 
 fn lines<'a>(server: &Server<'a>) -> impl Iterator<Item = &'a Line> {
     server.plugins("forward").chain(server.plugins("proxy"))
@@ -30,7 +17,7 @@ fn lines<'a>(server: &Server<'a>) -> impl Iterator<Item = &'a Line> {
 
 impl Dns<'_> {
     /// Says whether the block still sends anything out of the cluster.
-    pub(super) fn forwards(&mut self, server: &Server, node_local: Option<&NodeLocal>) -> bool {
+    pub(super) fn forwards(&mut self, server: &Server, node_local: Option<&NodeLocal>) -> Result<bool, Error> {
         let mut forwards = false;
         // The first line that covers a name gets it.
         let mut covered: Vec<Zone> = Vec::new();
@@ -61,16 +48,44 @@ impl Dns<'_> {
                 }
                 !is_cluster
             });
-            if let Some(target) = if zones.is_empty() { None } else { self.target(line, targets) } {
-                forwards = true;
-                zones.into_iter().for_each(|zone| self.route(line, zone, &target));
+            if zones.is_empty() {
+                continue;
+            }
+            // NodeLocal DNSCache puts these in the place of its placeholder, and then asks over UDP.
+            let of_kube_dns = self.kube_dns.filter(|_| targets == [UPSTREAM_SERVERS]).and_then(KubeDns::upstreams);
+            let transport = self.options(line);
+            let target = match &of_kube_dns {
+                Some(words) => self.target(&line.setting, words, &Transport::default())?,
+                None => self.target(&line.setting, targets, &transport)?,
+            };
+            let Some(target) = target else { continue };
+            forwards = true;
+            for zone in zones {
+                self.note_overlap(server, line, &zone);
+                self.route(&line.setting, zone, &target);
             }
         }
-        if !server.is_root() && lines(server).next().is_none() && !server.has("kubernetes") {
-            self.draft
-                .changed(&server.line.setting, "names that this block does not answer go to the default upstreams");
+        let is_answered = |zone: &Zone| {
+            covered.iter().any(|outer| outer.holds(zone))
+                || (server.has("kubernetes") && self.cluster_zones.contains(zone))
+        };
+        if !server.is_root() && !server.zones.iter().all(is_answered) {
+            self.draft.changed(&server.line.setting, "names that this block does not answer are forwarded like others");
         }
-        forwards
+        Ok(forwards)
+    }
+
+    /// For us the longest zone decides between the cluster and a stub zone, and the cluster wins a tie.
+    fn note_overlap(&mut self, server: &Server, line: &Line, zone: &Zone) {
+        let is_all_reverse = REVERSE.into_iter().any(|reverse| zone.holds(&Zone::known(reverse)));
+        if server.has("kubernetes") {
+            if !is_all_reverse && self.cluster_zones.iter().any(|own| own.holds(zone)) {
+                let reason = format!("all names in {zone} are forwarded, even those that `kubernetes` answered first");
+                self.draft.changed(&line.setting, reason);
+            }
+        } else if is_all_reverse && !zone.is_root() {
+            self.draft.changed(&line.setting, "the reverse names of Services and endpoints are answered first");
+        }
     }
 
     /// What answers for the whole zone before a `forward` line is reached.
@@ -90,47 +105,8 @@ impl Dns<'_> {
         }
     }
 
-    fn target(&mut self, line: &Line, words: &[&str]) -> Option<Target> {
-        let (force_tcp, server_name) = self.options(line);
-        let is_file = |word: &&str| word.starts_with('/') || *word == UPSTREAM_SERVERS;
-        let (files, addresses): (Vec<&str>, Vec<&str>) = words.iter().copied().partition(is_file);
-        let mut servers = Vec::new();
-        for word in addresses {
-            match upstream(word, force_tcp.is_some(), server_name.as_ref()) {
-                Ok(server) => {
-                    if server.address.ip().is_loopback() {
-                        self.draft.changed(
-                            &line.setting,
-                            format!("{word} was inside CoreDNS's pod, and is now the node itself"),
-                        );
-                    }
-                    servers.push(server);
-                }
-                Err(cause) => self.draft.lost(&line.setting, cause),
-            }
-        }
-        for file in files.iter().skip(servers.is_empty().into()) {
-            self.draft
-                .lost(&line.setting, format!("{file}: a zone has either addresses or one file. List its servers"));
-        }
-        match files.first() {
-            _ if !servers.is_empty() => Some(Target::Servers(servers)),
-            Some(&file) => {
-                if let Some(option) = force_tcp {
-                    self.draft
-                        .lost(&option.setting, "the servers of a file are asked over UDP. List them as tcp://ADDRESS");
-                }
-                Some(Target::File(if file == UPSTREAM_SERVERS { RESOLV_CONF } else { file }.into()))
-            }
-            None => {
-                self.draft.lost(&line.setting, "it has no upstream that Portolan can use");
-                None
-            }
-        }
-    }
-
-    /// Returns the options that belong to each upstream: `force_tcp` and `tls_servername`.
-    fn options<'a>(&mut self, line: &'a Line) -> (Option<&'a Line>, Option<Domain>) {
+    /// Returns the options that belong to each upstream.
+    fn options<'a>(&mut self, line: &'a Line) -> Transport<'a> {
         let (mut force_tcp, mut server_name, mut policy) = (None, None, UpstreamPolicy::Random);
         for option in line.block() {
             let setting = &option.setting;
@@ -173,55 +149,10 @@ impl Dns<'_> {
             }
         }
         // With one upstream there is no choice to make.
-        if !matches!(line.arguments()[..], [_, only] if !only.starts_with('/')) {
+        if !matches!(line.arguments()[..], [_, only] if upstream(only, &Transport::default()).is_ok()) {
             self.settle(&line.setting, "upstreamPolicy", policy, |config| &mut config.dns.upstream_policy);
         }
-        (force_tcp, server_name)
-    }
-
-    fn route(&mut self, line: &Line, zone: Zone, target: &Target) {
-        let setting = &line.setting;
-        if let Some(first) = self.routes.get(&zone) {
-            if first.target != *target {
-                self.draft.lost(setting, format!("{zone} has its upstreams from {}", first.by.place));
-            }
-            return;
-        }
-        let is_set = match target {
-            Target::Servers(servers) if zone.is_root() => {
-                self.draft.set(setting, |config| config.dns.upstreams = servers.clone())
-            }
-            Target::Servers(servers) => {
-                let cluster = self.cluster_domain();
-                self.draft.set(setting, |config| {
-                    // The check of a stub zone needs this.
-                    config.dns.cluster_domain = cluster.domain();
-                    config.dns.stub_zones.insert(zone.domain(), servers.clone());
-                })
-            }
-            Target::File(path) if zone.is_root() => {
-                if path != RESOLV_CONF {
-                    self.draft.changed(setting, format!("mount {} in Portolan's pod", path.display()));
-                }
-                self.draft.set(setting, |config| config.dns.resolv_conf = path.clone())
-            }
-            Target::File(_) => {
-                let outer = self.routes.iter().filter(|(outer, _)| outer.holds(&zone));
-                let nearest = outer.max_by_key(|(outer, _)| outer.domain().canonical().len());
-                if nearest.is_some_and(|(_, route)| route.target == *target) && !self.cluster_domain().holds(&zone) {
-                    self.draft.unneeded(setting, format!("{zone} goes to the default upstreams, which are the same"));
-                } else {
-                    self.draft.lost(
-                        setting,
-                        format!("a stub zone cannot follow a file. List the servers for {zone} in dns.stubZones"),
-                    );
-                }
-                false
-            }
-        };
-        if is_set {
-            self.routes.insert(zone, Route { target: target.clone(), by: setting.clone() });
-        }
+        Transport { force_tcp, server_name }
     }
 
     /// CoreDNS fails external names unless a line forwards them.
@@ -230,7 +161,8 @@ impl Dns<'_> {
         if self.routes.contains_key(&Zone::root()) {
             return;
         }
-        if servers.iter().any(|server| lines(server).next().is_some() || server.has("grpc")) {
+        let forwards = |server: &Server| lines(server).next().is_some() || server.has("grpc");
+        if !self.routes.is_empty() || servers.iter().any(forwards) {
             self.draft.changed(
                 setting,
                 format!("no `forward .` is carried over, so other names go to the servers of {RESOLV_CONF}"),
@@ -241,23 +173,4 @@ impl Dns<'_> {
                 .changed(setting, "nothing is forwarded, and external names get NXDOMAIN where CoreDNS fails them");
         }
     }
-}
-
-/// `[dns://|tls://]ADDRESS[%SERVER_NAME][:PORT]`
-fn upstream(word: &str, force_tcp: bool, server_name: Option<&Domain>) -> Result<UpstreamAddress, String> {
-    let (scheme, rest) = word.split_once("://").unwrap_or(("dns", word));
-    let text = match (scheme, rest.split_once('%')) {
-        ("dns", _) => format!("{}{rest}", if force_tcp { "tcp://" } else { "" }),
-        ("tls", Some((address, rest))) => match rest.split_once(':') {
-            Some((name, port)) => format!("tls://{address}:{port}#{name}"),
-            None => format!("tls://{address}#{rest}"),
-        },
-        ("tls", None) => word.to_owned(),
-        _ => return Err(format!("{word}: upstreams are asked over UDP, TCP or TLS")),
-    };
-    let mut upstream: UpstreamAddress = text.parse()?;
-    if let UpstreamTransport::Tls(name @ None) = &mut upstream.transport {
-        *name = server_name.cloned();
-    }
-    Ok(upstream)
 }

@@ -57,6 +57,10 @@ impl Dns<'_> {
                         .unneeded(&setting, format!("it had no effect on {name}, which never reaches this `hosts`"));
                 }
                 Ok((name, address)) => {
+                    if Zone::reverse_of(address).is_some_and(|reverse| !server.gets(&reverse)) {
+                        let reason = "its addresses get PTR records, though another block had their reverse names";
+                        self.draft.changed(&line.setting, reason);
+                    }
                     let first = first_names.entry(address).or_insert_with(|| name.clone());
                     if name < *first {
                         self.draft.changed(

@@ -11,7 +11,10 @@ const INSTALLERS: [(&str, &str, &str); 2] =
 /// For one who asked the cluster for the usual ConfigMap, and got nothing.
 pub fn where_to_look() -> String {
     let others = INSTALLERS.map(|(installer, namespace, name)| format!("{namespace}/{name} on {installer}"));
-    format!("CoreDNS's ConfigMap is usually kube-system/coredns. It is {}", others.join(", and "))
+    format!(
+        "kube-dns's ConfigMap is kube-system/kube-dns. CoreDNS's is usually kube-system/coredns. It is {}",
+        others.join(", and ")
+    )
 }
 
 /// Says which Service belongs to a Corefile, where its name is not the usual one.

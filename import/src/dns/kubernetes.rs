@@ -1,19 +1,38 @@
 //! The `kubernetes` plugin.
 
-use portolan_common::config::Rewrite;
-
 use super::cache::Cache;
 use super::server::Server;
-use super::zone::Zone;
+use super::zone::{REVERSE, Zone};
 use super::{Dns, number, unknown_options};
 use crate::corefile::Line;
 
 const DEFAULT_TTL: u32 = 5;
 
 impl Dns<'_> {
-    /// Returns the rewrites that stand for further cluster domains. They belong after all others.
-    pub(super) fn kubernetes(&mut self, server: &Server, line: &Line, cache: &Cache) -> Vec<Rewrite> {
+    /// Every use of the plugin in one Corefile.
+    pub(super) fn cluster_names(&mut self, servers: &[Server], caches: &[Cache]) {
+        let mut first = None;
+        for (server, cache) in servers.iter().zip(caches) {
+            for line in server.plugins("kubernetes") {
+                first.get_or_insert((server, line));
+                self.kubernetes(server, line, cache);
+            }
+        }
+        let Some((server, Line { setting, .. })) = first else { return };
+        if !self.settled.contains_key("clusterDomain") {
+            self.draft.changed(setting, "it served no cluster domain, but Portolan serves cluster.local");
+        }
+        if !REVERSE.into_iter().all(|zone| self.cluster_zones.contains(&Zone::known(zone))) {
+            self.draft.changed(setting, "the reverse names of all Services and endpoints are served too");
+        }
+        if !server.has("loadbalance") {
+            self.draft.changed(&server.line.setting, "addresses are shuffled, as with `loadbalance`");
+        }
+    }
+
+    fn kubernetes(&mut self, server: &Server, line: &Line, cache: &Cache) {
         let zones = server.zones_of(line, &line.arguments(), self.draft);
+        self.cluster_zones.extend(zones.iter().cloned());
         let (reverse, domains): (Vec<_>, Vec<_>) = zones.into_iter().partition(Zone::is_reverse);
         if let Some(first) = domains.first().filter(|_| !self.settled.contains_key("clusterDomain")) {
             self.settle(&line.setting, "clusterDomain", first.domain(), |config| &mut config.dns.cluster_domain);
@@ -61,15 +80,12 @@ impl Dns<'_> {
         }
         if !reverse.is_empty() && !passes_reverse {
             self.draft.changed(&line.setting, "reverse names outside the cluster are forwarded, as with `fallthrough`");
-        } else if reverse.is_empty() && server.is_root() {
-            self.draft.changed(&line.setting, "the reverse names of Services and endpoints are served too");
         }
         self.settle(&line.setting, "ttl", cache.seen(&cluster, ttl.into()), |config| &mut config.dns.ttl);
         if !domains.is_empty() {
             self.settle(&line.setting, "podNames", pod_names, |config| &mut config.dns.pod_names);
         }
 
-        let mut aliases = Vec::new();
         for alias in domains.iter().filter(|zone| **zone != cluster) {
             if alias.shared(&cluster).is_some() {
                 self.draft.lost(&line.setting, format!("{alias} overlaps the cluster domain, {cluster}"));
@@ -78,14 +94,8 @@ impl Dns<'_> {
                     &line.setting,
                     format!("{alias} is rewritten to {cluster}, which SRV and PTR records name"),
                 );
-                aliases.push(Rewrite {
-                    name: None,
-                    suffix: Some(alias.domain()),
-                    regex: None,
-                    to: cluster.to_string(),
-                });
+                self.alias(server, alias);
             }
         }
-        aliases
     }
 }

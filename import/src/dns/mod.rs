@@ -4,23 +4,28 @@ mod cache;
 mod forward;
 mod hosts;
 mod installers;
+mod kube_dns;
 mod kubernetes;
 mod log;
 mod node_local;
 mod pattern;
 mod rewrite;
+mod routes;
 mod server;
 mod template;
+mod upstreams;
 mod zone;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Debug;
 use std::str::FromStr;
 
-use portolan_common::config::Config;
+use portolan_common::config::{Config, FixedAnswer};
 
 use self::cache::Cache;
+use self::kube_dns::{Beside, KubeDns};
 use self::node_local::NodeLocal;
+use self::rewrite::Rewrites;
 use self::server::Server;
 use self::zone::Zone;
 use crate::corefile::{self, Line};
@@ -29,7 +34,7 @@ use crate::input::{Files, Input, Text};
 use crate::note::{Error, Setting};
 
 pub fn import(input: &Input, draft: &mut Draft) -> Result<(), Error> {
-    let (texts, files) = corefiles(input, draft)?;
+    let Sources { texts, files, kube_dns } = sources(input, draft)?;
     let mut corefiles = Vec::new();
     for text in &texts {
         corefiles.push(corefile::parse(text, &files, draft)?);
@@ -38,7 +43,18 @@ pub fn import(input: &Input, draft: &mut Draft) -> Result<(), Error> {
     // A List may hold the Corefile of NodeLocal DNSCache too. That of the cluster's own DNS wins.
     corefiles.sort_by_key(|servers| !servers.iter().any(|server| server.has("kubernetes")));
 
-    let mut dns = Dns { draft, files: &files, settled: HashMap::new(), routes: BTreeMap::new(), logs: Vec::new() };
+    let mut dns = Dns {
+        draft,
+        files: &files,
+        resolv_conf: input.resolv_conf.as_ref(),
+        kube_dns: kube_dns.as_ref(),
+        settled: HashMap::new(),
+        cluster_zones: Vec::new(),
+        routes: BTreeMap::new(),
+        rewrites: Rewrites::default(),
+        answers: Vec::new(),
+        logs: Vec::new(),
+    };
     for (index, servers) in corefiles.iter().enumerate() {
         let node_local = NodeLocal::detect(servers);
         match servers.first() {
@@ -52,38 +68,70 @@ pub fn import(input: &Input, draft: &mut Draft) -> Result<(), Error> {
             None => {}
         }
     }
+    let (caches, others): (Vec<_>, Vec<_>) = corefiles.iter().partition(|it| NodeLocal::detect(it).is_some());
+    if let Some(kube_dns) = &kube_dns {
+        let beside = match (&others[..], &caches[..]) {
+            ([], _) => Beside::NoCoreDns,
+            (_, []) => Beside::CoreDns,
+            _ => Beside::CoreDnsAndNodeLocal,
+        };
+        dns.kube_dns(kube_dns, beside);
+    }
+    if let Some(servers) = others.first().filter(|servers| !servers.is_empty()) {
+        dns.without_default_route(servers);
+    }
+    dns.finish_routes()?;
+    dns.finish_rewrites();
+    dns.finish_answers();
     dns.finish_log();
     Ok(())
 }
 
-fn corefiles(input: &Input, draft: &mut Draft) -> Result<(Vec<Text>, Files), Error> {
+/// What an input holds.
+struct Sources {
+    /// The Corefiles.
+    texts: Vec<Text>,
+    files: Files,
+    kube_dns: Option<KubeDns>,
+}
+
+fn sources(input: &Input, draft: &mut Draft) -> Result<Sources, Error> {
     let missing = |cause| Err(input.text.whole().error(format!("{cause}. {}", installers::where_to_look())));
     // This is what kubectl leaves when there is no such ConfigMap.
     if input.text.body.trim().is_empty() {
         return missing("it is empty, with no server block");
     }
     if !input.text.holds_objects() {
-        return Ok((vec![input.text.clone()], input.folder()));
+        return Ok(Sources { texts: vec![input.text.clone()], files: input.folder(), kube_dns: None });
     }
-    let keys = input.text.config_map_keys(&input.text.documents()?);
+    let maps = input.text.config_maps(&input.text.documents()?);
+    let kube_dns = KubeDns::find(&maps)?;
+    let keys: Vec<_> = maps.into_iter().flat_map(|map| map.keys).collect();
     let mut texts = Vec::new();
     for key in keys.iter().filter(|key| key.name == "Corefile") {
         installers::note_service(key, draft);
         texts.push(key.text.clone());
     }
-    if texts.is_empty() {
+    if texts.is_empty() && kube_dns.is_none() {
         return missing("this is neither a Corefile nor a ConfigMap with the key `Corefile`");
     }
-    Ok((texts, Files::Keys(keys)))
+    Ok(Sources { texts, files: Files::Keys(keys), kube_dns })
 }
 
 struct Dns<'a> {
     draft: &'a mut Draft,
     files: &'a Files,
+    resolv_conf: Option<&'a Text>,
+    kube_dns: Option<&'a KubeDns>,
     /// The value of each key that several blocks may ask for, and who asked first.
     settled: HashMap<&'static str, (String, Setting)>,
+    /// The zones that `kubernetes` serves, reverse ones too.
+    cluster_zones: Vec<Zone>,
     /// Where each zone is forwarded to, and by which line.
-    routes: BTreeMap<Zone, forward::Route>,
+    routes: BTreeMap<Zone, routes::Route>,
+    rewrites: Rewrites,
+    /// Each after the depth of its block's zone.
+    answers: Vec<(usize, FixedAnswer)>,
     logs: Vec<log::Filter>,
 }
 
@@ -91,12 +139,7 @@ impl Dns<'_> {
     fn corefile(&mut self, servers: &[Server], node_local: Option<&NodeLocal>, is_first: bool) -> Result<(), Error> {
         let caches: Vec<_> = servers.iter().map(|server| Cache::read(server, self.draft)).collect();
         // The cluster domain comes first, since what a `forward` means depends on it.
-        let mut aliases = Vec::new();
-        for (server, cache) in servers.iter().zip(&caches) {
-            for line in server.plugins("kubernetes") {
-                aliases.extend(self.kubernetes(server, line, cache));
-            }
-        }
+        self.cluster_names(servers, &caches);
         match node_local {
             Some(node_local) => self.node_local(node_local, servers, is_first),
             None if servers.iter().any(|server| server.has("kubernetes")) => {}
@@ -106,7 +149,7 @@ impl Dns<'_> {
         }
 
         for (server, cache) in servers.iter().zip(&caches) {
-            let forwards = self.forwards(server, node_local);
+            let forwards = self.forwards(server, node_local)?;
             self.cache(server, cache, forwards);
             for line in server.line.block() {
                 match line.name() {
@@ -120,10 +163,6 @@ impl Dns<'_> {
                     _ => self.other(line),
                 }
             }
-        }
-        self.draft.config.dns.rewrites.extend(aliases);
-        if is_first && node_local.is_none() {
-            self.without_default_route(servers);
         }
         Ok(())
     }

@@ -1,11 +1,37 @@
-//! The `rewrite` plugin, for names.
+//! The `rewrite` plugin, for names. A rule of CoreDNS sees only its block's names, while ours are one list for all.
 
-use portolan_common::config::Rewrite;
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
+use portolan_common::config::{NamePattern, Rewrite};
+
+use super::Dns;
+use super::pattern::{Narrowed, Search};
 use super::server::Server;
 use super::zone::Zone;
-use super::{Dns, pattern};
 use crate::corefile::Line;
+use crate::note::Setting;
+
+/// The rules so far, each with the zone of the block that it came from.
+#[derive(Default)]
+pub struct Rewrites {
+    rules: Vec<(Zone, Rewrite)>,
+    /// Further cluster domains, each after the zone of its block.
+    aliases: Vec<(Zone, Zone)>,
+    /// Zones with a block of their own, whose names an outer block's rule would catch.
+    shielded: BTreeSet<Zone>,
+}
+
+impl Rewrites {
+    pub fn is_empty(&self) -> bool {
+        self.rules.is_empty()
+    }
+}
+
+enum Matcher {
+    Name(Zone),
+    Search(Search),
+}
 
 impl Dns<'_> {
     pub(super) fn rewrite(&mut self, server: &Server, line: &Line) {
@@ -21,28 +47,16 @@ impl Dns<'_> {
             ["name", kind, from, to, ref answer @ ..] => (kind.to_ascii_lowercase(), from, to, answer),
             _ => return self.draft.lost(setting, "Portolan rewrites only names, as in `rewrite name FROM TO`"),
         };
-        let rule = match rule(&kind, from, to) {
+        let (from, to) = match rule(&kind, from, to) {
             Ok(rule) => rule,
             Err(cause) => return self.draft.lost(setting, cause),
         };
-
-        // Where the names that it matches end, if that can be told.
-        let end =
-            matches!(&*kind, "exact" | "suffix").then(|| Zone::named(from.trim_start_matches('.')).ok()).flatten();
-        let is_contained = match &end {
-            Some(end) if server.gets(end) => kind == "exact" || server.exception(end).is_none(),
-            Some(end) if kind == "exact" || !server.zones.iter().any(|zone| end.holds(zone)) => {
-                return self.draft.unneeded(setting, format!("it had no effect, since {end} never reaches this block"));
-            }
-            _ => server.is_root() && server.exception(&Zone::root()).is_none(),
+        let is_carried = match &from {
+            Matcher::Name(name) => self.rewrite_name(server, setting, name, &to),
+            Matcher::Search(search) => self.rewrite_matches(server, setting, search, &to),
         };
-        if !self.draft.set(setting, |config| config.dns.rewrites.push(rule.clone())) {
-            return;
-        }
-        let elsewhere = Zone::named(to.trim_start_matches('.')).ok().filter(|to| !server.gets(to));
         let differences = [
-            (!is_contained, "it now applies to the names of every block"),
-            (elsewhere.is_some(), "the new name is looked up as a client's would be, and not in this block"),
+            (leaves(server, &to), "the new name is looked up as a client's would be, and not in this block"),
             (goes_on, "the first rewrite that matches is the only one"),
             (kind == "substring", "only the first occurrence is replaced"),
             (
@@ -51,27 +65,129 @@ impl Dns<'_> {
             ),
             (answer.contains(&"value"), "names inside records, such as the targets of SRV, are not rewritten"),
         ];
-        for (_, difference) in differences.into_iter().filter(|(applies, _)| *applies) {
+        for (_, difference) in differences.into_iter().filter(|(applies, _)| is_carried && *applies) {
             self.draft.changed(setting, difference);
         }
     }
+
+    fn rewrite_name(&mut self, server: &Server, setting: &Setting, name: &Zone, to: &str) -> bool {
+        let Some(zone) = server.zone_for(name) else {
+            self.draft.unneeded(setting, format!("it had no effect, since {name} never reaches this block"));
+            return false;
+        };
+        self.add_rewrite(setting, zone, for_name(name, to.into()))
+    }
+
+    fn rewrite_matches(&mut self, server: &Server, setting: &Setting, search: &Search, to: &str) -> bool {
+        let everywhere = for_matches(search.whole.clone(), to);
+        if !self.draft.accepts(setting, |config| config.dns.rewrites.push(everywhere.clone())) {
+            return false;
+        }
+        if !server.is_root() && !server.zones.iter().any(|zone| search.may_match_in(zone)) {
+            self.draft.unneeded(setting, "it had no effect, since it matches no name that reaches this block");
+            return false;
+        }
+        let mut is_carried = false;
+        for zone in &server.zones {
+            let rules =
+                if zone.is_root() { vec![everywhere.clone()] } else { self.within(zone, setting, search, &everywhere) };
+            for rule in rules {
+                is_carried |= self.add_rewrite(setting, zone, rule);
+                self.rewrites.shielded.extend(server.exceptions(zone).filter(|it| search.may_match_in(it)).cloned());
+            }
+        }
+        is_carried
+    }
+
+    /// The rules that do for one zone what `everywhere` does for all names.
+    fn within(&mut self, zone: &Zone, setting: &Setting, search: &Search, everywhere: &Rewrite) -> Vec<Rewrite> {
+        let below = match search.below(zone) {
+            Narrowed::Never => None,
+            Narrowed::Exact(pattern) => Some(pattern),
+            Narrowed::Anchored(pattern) => {
+                let reason = format!("to keep it to the names in {zone}, it must now match up to the end of the name");
+                self.draft.changed(setting, reason);
+                Some(pattern)
+            }
+            Narrowed::Unknown => {
+                let end = regex::escape(&format!(".{zone}."));
+                self.draft.lost(setting, format!("it would catch names outside {zone}. End its pattern with {end}$"));
+                return Vec::new();
+            }
+        };
+        let apex = format!("{zone}.");
+        let for_apex = (search.whole.regex().captures(&apex))
+            .and_then(|groups| everywhere.expand(|number| Some(groups.get(number).map_or("", |group| group.as_str()))))
+            .and_then(|to| Zone::named(&to).ok())
+            .map(|to| for_name(zone, to.to_string()));
+        for_apex.into_iter().chain(below.map(|pattern| for_matches(pattern, &everywhere.to))).collect()
+    }
+
+    fn add_rewrite(&mut self, setting: &Setting, zone: &Zone, rule: Rewrite) -> bool {
+        let is_valid = self.draft.accepts(setting, |config| config.dns.rewrites.push(rule.clone()));
+        self.rewrites.rules.extend(is_valid.then(|| (zone.clone(), rule)));
+        is_valid
+    }
+
+    /// Has a further domain of `kubernetes` answered as the cluster domain is.
+    pub(super) fn alias(&mut self, server: &Server, alias: &Zone) {
+        self.rewrites.aliases.extend(server.zone_for(alias).map(|zone| (zone.clone(), alias.clone())));
+        self.rewrites.shielded.extend(server.exceptions(alias).cloned());
+    }
+
+    /// The longest zones come first, as CoreDNS picks a block. A zone's rewrite to itself keeps later rules from it.
+    pub(super) fn finish_rewrites(&mut self) {
+        let Rewrites { mut rules, aliases, shielded } = std::mem::take(&mut self.rewrites);
+        let cluster = self.cluster_domain();
+        // A name is rewritten only once, so a rule that leads into an alias must lead to the cluster domain.
+        for (_, rule) in &mut rules {
+            if let Some(front) = aliases.iter().find_map(|(_, alias)| rule.to.strip_suffix(&format!(".{alias}"))) {
+                rule.to = format!("{front}.{cluster}");
+            }
+        }
+        rules.extend(aliases.into_iter().map(|(zone, alias)| (zone, for_suffix(&alias, &cluster))));
+        rules.extend(shielded.into_iter().map(|zone| (zone.clone(), for_suffix(&zone, &zone))));
+        rules.sort_by_key(|(zone, _)| Reverse(zone.depth()));
+        self.draft.config.dns.rewrites = rules.into_iter().map(|(_, rule)| rule).collect();
+    }
+}
+
+/// Whether a new name may be one that a client's query would take to another block.
+fn leaves(server: &Server, to: &str) -> bool {
+    let Some((_, after_groups)) = to.rsplit_once('}') else {
+        return Zone::named(to).is_ok_and(|name| !server.gets(&name));
+    };
+    let end = after_groups.split_once('.').and_then(|(_, labels)| Zone::named(labels).ok()).unwrap_or_else(Zone::root);
+    !server.gets(&end) || server.exceptions(&end).next().is_some()
+}
+
+fn for_name(name: &Zone, to: String) -> Rewrite {
+    Rewrite { name: Some(name.domain()), suffix: None, regex: None, to }
+}
+
+fn for_suffix(suffix: &Zone, to: &Zone) -> Rewrite {
+    Rewrite { name: None, suffix: Some(suffix.domain()), regex: None, to: to.to_string() }
+}
+
+fn for_matches(pattern: NamePattern, to: &str) -> Rewrite {
+    Rewrite { name: None, suffix: None, regex: Some(pattern), to: to.into() }
 }
 
 /// CoreDNS compares text where our `suffix` compares labels, so only a regular expression matches the same names.
-fn rule(kind: &str, from: &str, to: &str) -> Result<Rewrite, String> {
+fn rule(kind: &str, from: &str, to: &str) -> Result<(Matcher, String), String> {
     let plain = |name: &str| name.strip_suffix('.').unwrap_or(name).to_ascii_lowercase();
     let (text, to) = (regex::escape(&plain(from)), plain(to));
-    let (regex, to) = match kind {
-        "exact" => return Ok(Rewrite { name: Some(Zone::named(from)?.domain()), suffix: None, regex: None, to }),
-        "suffix" => (format!(r"(.*){text}\.").parse()?, format!("{{1}}{to}")),
+    let (search, to) = match kind {
+        "exact" => return Ok((Matcher::Name(Zone::named(from)?), to)),
+        "suffix" => (format!(r"(.*){text}\.$"), format!("{{1}}{to}")),
         // CoreDNS ends each of these with a dot, too.
-        "prefix" => (format!(r"{text}\.(.*)").parse()?, format!("{to}.{{1}}")),
-        "substring" => (format!(r"(.*?){text}\.(.*)").parse()?, format!("{{1}}{to}.{{2}}")),
+        "prefix" => (format!(r"^{text}\.(.*)"), format!("{to}.{{1}}")),
+        "substring" => (format!(r"(.*?){text}\.(.*)"), format!("{{1}}{to}.{{2}}")),
         "regex" if to.contains("{0}") => {
             return Err("put the whole match in a group, and use its number for {0}".into());
         }
-        "regex" => (pattern::whole(from)?, to),
+        "regex" => (from.into(), to),
         _ => return Err(format!("{kind:?} is not exact, prefix, suffix, substring or regex")),
     };
-    Ok(Rewrite { name: None, suffix: None, regex: Some(regex), to })
+    Ok((Matcher::Search(Search::new(&search)?), to))
 }

@@ -80,19 +80,18 @@ impl<'a> Server<'a> {
 
     /// Whether CoreDNS hands this name to this block.
     pub fn gets(&self, name: &Zone) -> bool {
-        let longest = |zones: &[Zone]| {
-            zones
-                .iter()
-                .filter(|zone| zone.holds(name))
-                .map(|zone| (!zone.is_root(), zone.domain().as_str().len()))
-                .max()
-        };
-        longest(&self.zones) > longest(&self.rivals)
+        self.zone_for(name).is_some()
     }
 
-    /// A zone inside this one that another block takes.
-    pub fn exception(&self, zone: &Zone) -> Option<&Zone> {
-        self.rivals.iter().find(|rival| zone.holds(rival))
+    /// The zone for which CoreDNS hands this name to this block.
+    pub fn zone_for(&self, name: &Zone) -> Option<&Zone> {
+        let own = self.zones.iter().filter(|zone| zone.holds(name)).max_by_key(|zone| zone.depth())?;
+        (!self.exceptions(own).any(|rival| rival.holds(name))).then_some(own)
+    }
+
+    /// The zones inside this one that other blocks take.
+    pub fn exceptions(&self, zone: &Zone) -> impl Iterator<Item = &Zone> {
+        self.rivals.iter().filter(move |rival| zone.holds(rival))
     }
 
     /// The zones that a plugin lists, by default the block's, cut down to what the block gets. A fault is noted.

@@ -1,12 +1,15 @@
 //! The `template` plugin, where it gives fixed addresses or a negative answer.
 
+use std::cmp::Reverse;
 use std::net::IpAddr;
 
 use portolan_common::config::{FixedAnswer, FixedResult, NamePattern, QueryType};
 
 use super::cache::Cache;
+use super::pattern::Search;
 use super::server::Server;
-use super::{Dns, pattern, unknown_options};
+use super::zone::Zone;
+use super::{Dns, unknown_options};
 use crate::corefile::Line;
 use crate::draft::Draft;
 
@@ -19,7 +22,8 @@ struct Template {
     addresses: Vec<IpAddr>,
     ttl: Option<u32>,
     is_nxdomain: bool,
-    falls_through: bool,
+    /// The zones of `fallthrough`.
+    passed: Vec<Zone>,
 }
 
 impl Dns<'_> {
@@ -40,13 +44,19 @@ impl Dns<'_> {
             }
             _ => template.addresses.is_empty().then_some(FixedResult::Empty),
         };
-        if !template.patterns.is_empty() && !template.falls_through {
+        let asked = |address: &IpAddr| [if address.is_ipv4() { QueryType::A } else { QueryType::Aaaa }];
+        if template.addresses.iter().any(|address| template.types != asked(address)) {
+            self.draft.changed(setting, "an address is given only to a question for its own type");
+        }
+        let zones = server.zones_of(line, zones, self.draft);
+        let falls_through = zones.iter().all(|zone| template.passed.iter().any(|passed| passed.holds(zone)));
+        if !template.patterns.is_empty() && !falls_through {
             self.draft.changed(setting, "names that do not match are looked up further, as with `fallthrough`");
         }
         let patterns: Vec<_> =
             if template.patterns.is_empty() { vec![None] } else { template.patterns.into_iter().map(Some).collect() };
-        for zone in server.zones_of(line, zones, self.draft) {
-            if let Some(other) = server.exception(&zone) {
+        for zone in zones {
+            if let Some(other) = server.exceptions(&zone).next() {
                 self.draft
                     .changed(setting, format!("it now applies to the names of other blocks too, such as {other}"));
             }
@@ -59,9 +69,17 @@ impl Dns<'_> {
                     result,
                     ttl: template.ttl.filter(|_| result.is_none()).map(|ttl| cache.seen(&zone, ttl.into())),
                 };
-                self.draft.set(setting, |config| config.dns.answers.push(answer.clone()));
+                if self.draft.accepts(setting, |config| config.dns.answers.push(answer.clone())) {
+                    self.answers.push((server.zone_for(&zone).map_or(0, Zone::depth), answer));
+                }
             }
         }
+    }
+
+    /// Those of the block with the longest zone come first, as CoreDNS picks a block.
+    pub(super) fn finish_answers(&mut self) {
+        self.answers.sort_by_key(|(depth, _)| Reverse(*depth));
+        self.draft.config.dns.answers = self.answers.drain(..).map(|(_, answer)| answer).collect();
     }
 }
 
@@ -78,7 +96,7 @@ impl Template {
             match option.words()[..] {
                 ["match", ref patterns @ ..] => {
                     for pattern in patterns {
-                        template.patterns.push(pattern::whole(pattern)?);
+                        template.patterns.push(Search::new(pattern)?.whole);
                     }
                 }
                 ["answer", ref records @ ..] => {
@@ -96,7 +114,10 @@ impl Template {
                 ["rcode", "NOERROR"] => template.is_nxdomain = false,
                 ["rcode", "NXDOMAIN"] => template.is_nxdomain = true,
                 ["rcode", ..] => return Err("a fixed answer is NOERROR or NXDOMAIN".into()),
-                ["fallthrough", ..] => template.falls_through = true,
+                ["fallthrough"] => template.passed = vec![Zone::root()],
+                ["fallthrough", ref zones @ ..] => {
+                    template.passed = zones.iter().flat_map(|word| Zone::parse(word)).flatten().collect()
+                }
                 ["upstream", ..] => draft.unneeded(&option.setting, "CoreDNS has dropped this option too"),
                 ["authority" | "additional", ..] => {
                     draft.lost(&option.setting, "a fixed answer has only an answer section")

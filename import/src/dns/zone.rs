@@ -6,6 +6,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use portolan_common::config::Domain;
 
+pub const REVERSE: [&str; 2] = ["in-addr.arpa", "ip6.arpa"];
+
 /// In lower case, with no final dot unless it is the root.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Zone(Domain);
@@ -45,6 +47,11 @@ impl Zone {
         range.subnets(labels * bits).map_err(|error| error.to_string())?.map(reverse).collect()
     }
 
+    /// The name of an address's PTR record.
+    pub fn reverse_of(address: IpAddr) -> Option<Self> {
+        Self::parse(&IpNet::from(address).to_string()).ok()?.pop()
+    }
+
     pub fn domain(&self) -> Domain {
         self.0.clone()
     }
@@ -53,8 +60,13 @@ impl Zone {
         self.0.as_str() == "."
     }
 
+    /// The number of its labels.
+    pub fn depth(&self) -> usize {
+        self.0.as_str().split('.').filter(|label| !label.is_empty()).count()
+    }
+
     pub fn is_reverse(&self) -> bool {
-        ["in-addr.arpa", "ip6.arpa"].into_iter().any(|end| is_within(self.0.as_str(), end))
+        REVERSE.into_iter().any(|end| is_within(self.0.as_str(), end))
     }
 
     /// Whether `other` is this zone, or a name in it.

@@ -1,11 +1,13 @@
 //! Brings the traffic for DNS addresses to this host: a local route for each, and rules that outrank any proxy's.
 
+pub(crate) mod lease;
 pub(crate) mod table;
 
 use std::net::{IpAddr, SocketAddr};
 
 use portolan_common::model::Family;
 
+use self::lease::Lease;
 use self::table::{Detour, Diversion, Interception, others_intercept};
 use crate::error::Error;
 use crate::kernel::conntrack::sweep_backends;
@@ -15,10 +17,23 @@ use crate::kernel::routes::{LocalRoutes, Owner, host_addresses};
 #[derive(Default)]
 pub struct DnsAddresses {
     interception: Option<Interception>,
+    lease: Option<Lease>,
+    held: Vec<IpAddr>,
     routed: Option<(LocalRoutes, Vec<IpAddr>)>,
 }
 
 impl DnsAddresses {
+    /// Its rules apply only while the lease is renewed.
+    pub fn leased(lease: Lease) -> Self {
+        Self { lease: Some(lease), ..Self::default() }
+    }
+
+    /// From the next [`Self::divert`] on, these addresses stay diverted without the lease. It is for those that nobody
+    /// else would answer, where a query had better wait for us than be refused.
+    pub fn hold(&mut self, addresses: &[IpAddr]) {
+        self.held = addresses.to_vec();
+    }
+
     /// Makes exactly these addresses local. `node_addresses` are preferred as the source of the host's own queries,
     /// which a backend on another node must be able to answer while we are down.
     pub fn route(&mut self, addresses: &[IpAddr], node_addresses: &[IpAddr]) -> Result<(), Error> {
@@ -62,11 +77,20 @@ impl DnsAddresses {
 
     /// [`Self::divert`], but pods' queries for the addresses in `detours` go where those say.
     pub fn divert_with(&mut self, diversions: &[Diversion], detours: &[(SocketAddr, Detour)]) -> Result<(), Error> {
-        match &mut self.interception {
-            None if diversions.is_empty() => Ok(()),
-            None => self.interception.insert(Interception::open()?).set(diversions, detours),
-            Some(interception) => interception.set(diversions, detours),
-        }
+        let interception = match &mut self.interception {
+            None if diversions.is_empty() => return Ok(()),
+            None => self.interception.insert(Interception::open()?),
+            Some(interception) => interception,
+        };
+        let Some(lease) = &self.lease else { return interception.set(diversions, detours, false, &[]) };
+        let covered = lease.cover(diversions);
+        covered.map_err(Error::when("cannot open a socket to renew the lease on a DNS address"))?;
+        interception.set(diversions, detours, true, &self.held).inspect(|()| lease.renew())
+    }
+
+    /// Removes the rules, and leaves the routes.
+    pub fn stop_diverting(&mut self) {
+        self.interception = None;
     }
 }
 

@@ -1,24 +1,29 @@
 //! Sends the queries for a DNS address to our listener or to the DNS pod, for as long as this process lives.
 //!
 //! The table belongs to our socket. However the daemon ends, the kernel removes it, and queries go to the DNS
-//! Service's endpoints like any other traffic.
+//! Service's endpoints like any other traffic. The same happens when its lease runs out, if there are any.
 
 use std::hash::BuildHasher;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use netlink_packet_netfilter::nftables::InetHookNumber::{LocalIn, LocalOut, PostRouting, PreRouting};
 use netlink_packet_netfilter::nftables::{NfTablesMessage, TableMessage};
 use portolan_common::model::{Family, Protocol};
 
+use super::lease;
 use crate::error::Error;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::nftables::rule::{CT_STATE_NEW, CT_STATUS_DNAT, Chain, Field, Rule};
+use crate::kernel::nftables::sets::Set;
 use crate::kernel::nftables::transaction::Transaction;
 use crate::kernel::nftables::{SOURCE_PRIORITY, TRANSLATE_PRIORITY, open, read};
 
 const TABLE_PREFIX: &str = "portolan_dns_";
 /// After every proxy's rules, which are at -100 or before.
 const AFTER_PROXIES: i32 = -98;
+const DIVERT_PRIORITY: i32 = TRANSLATE_PRIORITY - 2;
+/// The rules that outlast the lease come behind another daemon's leased ones, and still before any proxy's.
+const HOLD_PRIORITY: i32 = TRANSLATE_PRIORITY - 1;
 const BEFORE_CONNTRACK: i32 = -300;
 /// The zones of flows to a DNS pod have this bit, and any of those below it.
 const POD_ZONES: u16 = 1 << 14;
@@ -34,6 +39,12 @@ pub struct Diversion {
     pub outranks: bool,
     /// Other ports of the address that a proxy may serve. The rest refuse, or the host's daemons would answer.
     pub other_ports: Vec<(Protocol, u16)>,
+}
+
+impl Diversion {
+    pub(super) fn listener(&self) -> SocketAddr {
+        SocketAddr::new(self.address.ip(), self.listening_port)
+    }
 }
 
 /// Where the queries of pods go. Those of the host itself always go to its listener.
@@ -57,7 +68,13 @@ impl Interception {
         Ok(Self { netlink: open()?.0, families: Vec::new() })
     }
 
-    pub fn set(&mut self, diversions: &[Diversion], detours: &[(SocketAddr, Detour)]) -> Result<(), Error> {
+    pub fn set(
+        &mut self,
+        diversions: &[Diversion],
+        detours: &[(SocketAddr, Detour)],
+        leased: bool,
+        held: &[IpAddr],
+    ) -> Result<(), Error> {
         // Named for the socket, since an old and a new daemon each have one while they overlap.
         let table = format!("{TABLE_PREFIX}{}", self.netlink.port());
         for family in Family::ALL {
@@ -69,7 +86,11 @@ impl Interception {
                 (_, false) => {
                     transaction.add_table("Portolan's DNS, while it runs", true);
                     transaction.delete_all_rules();
-                    transaction.add_chains(chains(family, &wanted, detours));
+                    if leased {
+                        transaction.add_set(Set::Lease);
+                        transaction.add_chains(lease::chains(family, &wanted).into());
+                    }
+                    transaction.add_chains(chains(family, &wanted, detours, leased, held));
                 }
             }
             transaction.commit(&mut self.netlink)?;
@@ -95,32 +116,48 @@ pub(crate) fn others_intercept(own: Option<&Interception>) -> bool {
     })
 }
 
-fn chains(family: Family, diversions: &[&Diversion], detours: &[(SocketAddr, Detour)]) -> Vec<Chain> {
-    let mut chains = vec![Chain::new("guard", diversions.iter().flat_map(|it| guard(family, it))).filter(LocalIn, 0)];
+fn chains(
+    family: Family,
+    diversions: &[&Diversion],
+    detours: &[(SocketAddr, Detour)],
+    leased: bool,
+    held: &[IpAddr],
+) -> Vec<Chain> {
+    let to = |address: SocketAddr| Rule::new(family).within(Field::Destination, address.ip().into());
+    let while_leased = |rule: Rule| if leased { rule.found_in(Set::Lease) } else { rule };
+    let guards = diversions.iter().flat_map(|it| guard(while_leased(to(it.address)), it));
+    let mut chains = vec![Chain::new("guard", guards).filter(LocalIn, 0)];
     for (name, hook, detours) in [("prerouting", PreRouting, detours), ("output", LocalOut, &[])] {
-        let [mut zone, mut divert, mut catch] = std::array::from_fn(|_| Vec::new());
-        for &&Diversion { address, listening_port, outranks, .. } in diversions {
-            let query = |protocol| {
-                Rule::new(family).within(Field::Destination, address.ip().into()).port(protocol, address.port())
-            };
+        let [mut zone, mut divert, mut hold_zone, mut hold, mut catch] = std::array::from_fn(|_| Vec::new());
+        for diversion in diversions {
+            let Diversion { address, listening_port, outranks, .. } = **diversion;
+            let query = |protocol| to(address).port(protocol, address.port());
             // Even to the same port: the first chain that translates a flow is the last to see it.
-            let translate = |target| [Protocol::Udp, Protocol::Tcp].map(|protocol| query(protocol).dnat_to(target));
-            let on_host = SocketAddr::new(address.ip(), listening_port);
+            let queries = || [Protocol::Udp, Protocol::Tcp].map(query);
+            let on_host = diversion.listener();
             // A zone keeps a client with a fixed source port off the conntrack entry that it had before, and has again
             // after. It is numbered for the target, so that an entry which leads to another one is not used either.
             let (target, number) = match detours.iter().find(|(it, _)| *it == address).map(|(_, detour)| *detour) {
                 None | Some(Detour::Host) if outranks => (on_host, listening_port),
                 Some(Detour::Pod { listener, .. }) => (listener, pod_zone(listener)),
                 _ => {
-                    catch.extend(translate(on_host));
+                    catch.extend(queries().map(|query| while_leased(query).dnat_to(on_host)));
                     continue;
                 }
             };
-            zone.push(query(Protocol::Udp).zone(number));
-            divert.extend(translate(target));
+            zone.push(while_leased(query(Protocol::Udp)).zone(number));
+            divert.extend(queries().map(|query| while_leased(query).dnat_to(target)));
+            if held.contains(&address.ip()) {
+                hold_zone.push(query(Protocol::Udp).zone(number));
+                hold.extend(queries().map(|query| query.dnat_to(target)));
+            }
         }
         chains.push(Chain::new(format!("zone_{name}"), zone).filter(hook, BEFORE_CONNTRACK));
-        chains.push(Chain::new(format!("divert_{name}"), divert).nat(hook, TRANSLATE_PRIORITY - 1));
+        chains.push(Chain::new(format!("divert_{name}"), divert).nat(hook, DIVERT_PRIORITY));
+        if !hold.is_empty() {
+            chains.push(Chain::new(format!("hold_zone_{name}"), hold_zone).filter(hook, BEFORE_CONNTRACK + 1));
+            chains.push(Chain::new(format!("hold_{name}"), hold).nat(hook, HOLD_PRIORITY));
+        }
         chains.push(Chain::new(format!("catch_{name}"), catch).nat(hook, AFTER_PROXIES));
     }
     let source: Vec<_> = detours.iter().flat_map(|(_, detour)| masquerade(family, *detour)).collect();
@@ -129,8 +166,7 @@ fn chains(family: Family, diversions: &[&Diversion], detours: &[(SocketAddr, Det
     chains
 }
 
-fn guard(family: Family, Diversion { address, listening_port, other_ports, .. }: &Diversion) -> Vec<Rule> {
-    let to_address = Rule::new(family).within(Field::Destination, address.ip().into());
+fn guard(to_address: Rule, Diversion { listening_port, other_ports, .. }: &Diversion) -> Vec<Rule> {
     let own = [Protocol::Udp, Protocol::Tcp].map(|protocol| (protocol, *listening_port));
     let open = own.iter().chain(other_ports).map(|(protocol, port)| to_address.clone().port(*protocol, *port).accept());
     open.chain(to_address.clone().any_bit(Field::CtState, CT_STATE_NEW).refuse()).collect()

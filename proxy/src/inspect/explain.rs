@@ -112,7 +112,7 @@ fn endpoint(
             in_use && plan.backends(policy).iter().any(is_it)
         })
     };
-    let usable = endpoint.ready || (endpoint.serving && endpoint.terminating);
+    let usable = endpoint.is_usable();
     let used = usable && (in_list(TrafficPolicy::Cluster) || in_list(TrafficPolicy::Local));
     let only_local = plan.is_some_and(|plan| plan.frontends.iter().all(|it| it.policy == TrafficPolicy::Local));
     let reason = match target {

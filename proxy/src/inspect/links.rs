@@ -10,7 +10,7 @@ use netlink_packet_route::link::{InfoBridgePort, InfoKind, InfoPortData, LinkAtt
 use netlink_sys::protocols::NETLINK_ROUTE;
 
 use crate::kernel::netlink::Netlink;
-use crate::kernel::routes::{KUBE_IPVS_LINK, dump};
+use crate::kernel::routes::{KUBE_IPVS_LINK, Lenient, dump};
 
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -40,7 +40,7 @@ pub fn links() -> io::Result<Vec<Link>> {
     Ok(links)
 }
 
-fn address(reply: RouteNetlinkMessage) -> Option<(u32, IpAddr)> {
+fn address(Lenient(reply): Lenient) -> Option<(u32, IpAddr)> {
     let RouteNetlinkMessage::NewAddress(message) = reply else { return None };
     // On a point-to-point link `Address` is the peer, and `Local` is ours.
     let address = message.attributes.iter().fold(None, |found, attribute| match attribute {
@@ -51,7 +51,7 @@ fn address(reply: RouteNetlinkMessage) -> Option<(u32, IpAddr)> {
     Some((message.header.index, address?))
 }
 
-fn link(reply: RouteNetlinkMessage) -> Option<Link> {
+fn link(Lenient(reply): Lenient) -> Option<Link> {
     let RouteNetlinkMessage::NewLink(message) = reply else { return None };
     let mut link = Link { index: message.header.index, ..Link::default() };
     for attribute in message.attributes {

@@ -11,7 +11,7 @@ use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, Rou
 use netlink_sys::protocols::NETLINK_ROUTE;
 
 use crate::kernel::netlink::Netlink;
-use crate::kernel::routes::dump;
+use crate::kernel::routes::{Lenient, dump};
 
 /// A unicast route other than the default one.
 #[derive(Clone, Debug)]
@@ -24,7 +24,7 @@ pub struct Route {
 
 pub fn routes() -> io::Result<Vec<Route>> {
     let mut netlink = Netlink::open(NETLINK_ROUTE)?;
-    let links = dump(&mut netlink, &RouteNetlinkMessage::GetLink(LinkMessage::default()), |reply| {
+    let links = dump(&mut netlink, &RouteNetlinkMessage::GetLink(LinkMessage::default()), |Lenient(reply)| {
         let RouteNetlinkMessage::NewLink(link) = reply else { return None };
         let (mut name, mut is_bridge) = (String::new(), false);
         for attribute in link.attributes {

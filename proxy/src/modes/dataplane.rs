@@ -2,13 +2,15 @@
 
 use std::net::SocketAddr;
 
+use portolan_common::model::ServiceKey;
+
 use crate::error::Error;
 use crate::kernel::Drift;
 use crate::plan::{Address, Change, Host, Plans};
 
 /// A mode. One thread calls it, and never one that serves packets. Dropping it leaves the kernel as it is.
 ///
-/// A fault of one Service is logged with its name and is no error here. An error is followed by a full sync.
+/// A fault of one Service is no error here, and goes to [`Self::unserved`]. An error is followed by a full sync.
 pub trait Dataplane: Send {
     /// Makes the node hold exactly `plans`, reading what it holds now and leaving alone whatever is right already.
     /// It comes first, after any error, and whenever `host` changes.
@@ -22,6 +24,9 @@ pub trait Dataplane: Send {
 
     /// The sorted backends that the node really holds for a frontend, or `None` if it lacks the frontend.
     fn read_back(&mut self, frontend: Address) -> Result<Option<Vec<SocketAddr>>, Error>;
+
+    /// Each Service that is not served in full, and why.
+    fn unserved(&self) -> Vec<(ServiceKey, String)>;
 
     /// The frontends that `full_sync` found in the kernel and removed, whose flows are now stale.
     fn take_withdrawn(&mut self) -> Vec<Address> {

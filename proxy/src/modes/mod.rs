@@ -5,6 +5,7 @@ mod dataplane;
 pub mod ipvs;
 pub mod nftables;
 mod periodic;
+mod unserved;
 pub mod userspace;
 
 use portolan_common::config::{Mode, ProxyConfig};

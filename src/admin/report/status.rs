@@ -21,6 +21,9 @@ pub struct StatusReport {
     pub counts: Counts,
     pub drift_repairs: u64,
     pub dns_addresses: Vec<SocketAddr>,
+    /// Why there are no such addresses.
+    #[serde(default)]
+    pub no_dns_because: Option<String>,
     /// A program that takes pods' queries before they get to those addresses.
     #[serde(default)]
     pub dns_bypassed_by: Option<String>,

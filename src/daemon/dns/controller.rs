@@ -1,11 +1,11 @@
 //! Keeps DNS on the right addresses, and pods' queries on the right path, as the cluster and the DNS pods change.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use portolan_common::config::{Config, Intercept, Mode, Via};
-use portolan_common::model::Policies;
+use portolan_common::model::{Locality, Policies};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
@@ -13,7 +13,9 @@ use super::guard::{self, Verdict};
 use super::paths::{self, Paths};
 use crate::admin::report::{DnsPath, Way};
 use crate::daemon::part::{Switch, Switched};
-use crate::daemon::state::{Condition, DnsBinding, DnsPod, DnsState, ProxyState, Publisher, Subscriber};
+use crate::daemon::state::{
+    Condition, DnsBinding, DnsPod, DnsState, Leadership, ProxyState, Publisher, Stopping, Subscriber,
+};
 use crate::daemon::state_dir::{Decision, StateDir};
 
 /// How often a failure is tried again, and the routes are checked.
@@ -27,6 +29,8 @@ pub struct Handles {
     pub config: Subscriber<Arc<Config>>,
     pub binding: Subscriber<DnsBinding>,
     pub proxy: Subscriber<ProxyState>,
+    pub leadership: Subscriber<Leadership>,
+    pub stopping: Subscriber<Stopping>,
     pub pods: Subscriber<Vec<DnsPod>>,
     pub serving_pods: Switch,
     /// `None` until they have been read.
@@ -44,6 +48,10 @@ pub struct Wanted {
     /// Without its record, so that another node's DNS pod coming or going writes nothing here.
     pub binding: DnsBinding,
     pub paths: Vec<DnsPath>,
+    /// New queries are left to the Service's endpoints, so that none is under way here when the daemon ends.
+    pub yields: bool,
+    /// The addresses at which the Service's rules lead to an endpoint, should we hang.
+    pub with_fallback: Vec<IpAddr>,
 }
 
 /// The sockets, routes and rules of DNS. Each call blocks, for as long as the kernel takes.
@@ -56,6 +64,9 @@ pub trait Bind: Send + 'static {
 
     /// Stops answering, but keeps the rules: if our successor dies, queries wait in the sockets until we are back.
     fn pause(&mut self);
+
+    /// Removes the rules that a pause has kept.
+    fn release(&mut self);
 }
 
 pub struct Bound {
@@ -86,10 +97,16 @@ impl<B: Bind> DnsController<B> {
 
     pub async fn run(mut self, mut switched: Switched) -> anyhow::Result<()> {
         loop {
-            let _stopping = switched.while_on(self.follow()).await?;
+            let stopping = switched.while_on(self.follow()).await?;
             self.blocking(B::pause).await?;
             tokio::join!(self.handles.serving_pods.off(), self.handles.watching_policies.off());
             self.first_look_by = None;
+            drop(stopping);
+            let holds_nothing = |it: &Leadership| matches!(it, Leadership::TakingOver | Leadership::Retired);
+            tokio::select! {
+                () = switched.on() => {}
+                () = self.handles.leadership.wait_for(holds_nothing) => self.blocking(B::release).await?,
+            }
         }
     }
 
@@ -119,6 +136,7 @@ impl<B: Bind> DnsController<B> {
                 }
                 () = self.handles.binding.changed() => config = self.handles.config.get(),
                 () = self.handles.pods.changed() => {}
+                () = self.handles.stopping.changed() => {}
                 () = self.handles.policies.changed() => {}
             }
         }
@@ -160,7 +178,10 @@ impl<B: Bind> DnsController<B> {
                 self.paths.choose(&inputs, Instant::now().into_std())
             }
         };
-        Wanted { config, binding: DnsBinding { record: None, ..binding }, paths }
+        let yields = self.handles.stopping.latest().0
+            && binding.backends(port).any(|endpoint| endpoint.ready && endpoint.node != Locality::Here);
+        let with_fallback = binding.addresses_with_backends(port);
+        Wanted { config, binding: DnsBinding { record: None, ..binding }, paths, yields, with_fallback }
     }
 
     /// The policies are watched only while they can matter.

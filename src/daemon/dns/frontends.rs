@@ -11,10 +11,11 @@ use anyhow::Context;
 use portolan_common::config::Via;
 use portolan_common::model::Family;
 use portolan_dnsd::{Audience, Server, Serving, Sockets};
-use portolan_proxy::{Detour, Diversion, DnsAddresses, Leftovers};
+use portolan_proxy::{Detour, Diversion, DnsAddresses, Lease, Leftovers};
 
 use super::controller::{Bind, Bound, Wanted};
 use super::linger::Linger;
+use super::renewal::Renewal;
 use crate::admin::report::{DnsPath, Way};
 use crate::daemon::listeners::{Entry, Listeners, Wildcard};
 
@@ -27,6 +28,8 @@ pub struct Frontends {
     registry: Listeners,
     listeners: BTreeMap<SocketAddr, Listener>,
     kernel: DnsAddresses,
+    lease: Lease,
+    _renewal: Renewal,
     /// `None` until the kernel is read.
     routed: Option<Linger>,
     /// What the rules hold. `None` if they could not be written.
@@ -37,6 +40,7 @@ pub struct Frontends {
 struct Rules {
     diversions: Vec<Diversion>,
     detours: Vec<(SocketAddr, Detour)>,
+    holds: bool,
 }
 
 struct Listener {
@@ -59,25 +63,44 @@ impl Bind for Frontends {
 
     fn pause(&mut self) {
         // We will not hear when the pod ends, so only our successor's rules may prefer it, or the host.
-        if let Some(Rules { diversions, detours }) = &self.diverted {
+        // Nor when the Service gets an endpoint, so only those may outlast the lease.
+        self.kernel.hold(&[]);
+        if let Some(Rules { diversions, detours, holds }) = &self.diverted {
             let left: Vec<_> = detours.iter().map(|(address, _)| (*address, Detour::Endpoints)).collect();
-            if let Some(Err(error)) = (!left.is_empty()).then(|| self.kernel.divert_with(diversions, &left)) {
-                tracing::warn!("cannot leave the choice of a DNS pod to our successor: {error}");
+            if let Some(Err(error)) = (*holds || !left.is_empty()).then(|| self.kernel.divert_with(diversions, &left)) {
+                tracing::warn!("cannot leave the choice of where DNS queries go to our successor: {error}");
             }
         }
+        self.lease.leave();
         self.listeners.clear();
         self.routed = None;
+    }
+
+    fn release(&mut self) {
+        self.kernel.stop_diverting();
+        self.diverted = None;
     }
 }
 
 impl Frontends {
-    pub fn new(server: Arc<Server>, registry: Listeners, leftovers: Leftovers) -> Self {
-        let (listeners, kernel) = Default::default();
-        Self { server, leftovers, registry, listeners, kernel, routed: None, diverted: None, told_of_no_rules: false }
+    pub fn new(server: Arc<Server>, registry: Listeners, leftovers: Leftovers) -> io::Result<Self> {
+        let lease = Lease::default();
+        Ok(Self {
+            _renewal: Renewal::start(server.clone(), lease.clone())?,
+            server,
+            leftovers,
+            registry,
+            listeners: BTreeMap::new(),
+            kernel: DnsAddresses::leased(lease.clone()),
+            lease,
+            routed: None,
+            diverted: None,
+            told_of_no_rules: false,
+        })
     }
 
     /// One address that fails holds up no other.
-    fn settle(&mut self, Wanted { config, binding, paths }: &Wanted) -> anyhow::Result<()> {
+    fn settle(&mut self, Wanted { config, binding, paths, yields, with_fallback }: &Wanted) -> anyhow::Result<()> {
         let (config, masquerade) = (&config.dns, config.proxy.masquerade_all);
         let port = config.port;
         let drawn: Vec<IpAddr> = binding.addresses.iter().chain(&config.extra_addresses).copied().collect();
@@ -107,7 +130,7 @@ impl Frontends {
                 address,
                 listening_port: self.listeners.get(&address)?.port,
                 // Until we know the cluster, DNS pods give better answers.
-                outranks: binding.synced,
+                outranks: binding.synced && !yields,
                 other_ports: binding.service_ports.clone(),
             })
         };
@@ -122,9 +145,11 @@ impl Frontends {
             Way::Endpoints => (address, Detour::Endpoints),
             Way::Host => (address, Detour::Host),
         };
-        let detours: Vec<_> = paths.iter().filter(|_| config.via == Via::Pod).map(detour).collect();
+        let detours: Vec<_> = paths.iter().filter(|_| config.via == Via::Pod && !yields).map(detour).collect();
+        let held: Vec<_> = drawn.iter().copied().filter(|ip| !with_fallback.contains(ip)).collect();
+        self.kernel.hold(&held);
         match self.kernel.divert_with(&diversions, &detours) {
-            Ok(()) => self.diverted = Some(Rules { diversions, detours }),
+            Ok(()) => self.diverted = Some(Rules { diversions, detours, holds: !held.is_empty() }),
             Err(error) => {
                 self.diverted = None;
                 outcome = outcome.and(self.do_without_rules(error, &diversions));

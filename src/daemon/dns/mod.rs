@@ -6,6 +6,7 @@ mod guard;
 mod linger;
 mod paths;
 pub mod pods;
+mod renewal;
 
 use std::sync::Arc;
 
@@ -26,11 +27,11 @@ pub fn spawn(
     listeners: Listeners,
     leftovers: Leftovers,
     handles: Handles,
-) -> Switch {
+) -> std::io::Result<Switch> {
     let (switch, mut switched) = part::switch();
     match server {
         Some(server) => {
-            tasks.spawn(DnsController::new(Frontends::new(server, listeners, leftovers), handles).run(switched))
+            tasks.spawn(DnsController::new(Frontends::new(server, listeners, leftovers)?, handles).run(switched))
         }
         None => tasks.spawn(async move {
             switched.on().await;
@@ -38,5 +39,5 @@ pub fn spawn(
             Ok(())
         }),
     };
-    switch
+    Ok(switch)
 }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use portolan_common::cache::{SharedView, View};
-use portolan_common::config::Mode;
+use portolan_common::config::{Intercept, Mode};
 use portolan_common::model::Target;
 use portolan_common::source::Source;
 
 use super::lookout::{Lookout, Sight};
 use super::problems::{Inspector, Problems};
 use crate::admin::report::{Counts, Data, DataState, Problem, StatusReport};
-use crate::daemon::state::Published;
+use crate::daemon::state::{DnsBinding, Published};
 
 const MAX_PROBLEMS: usize = 1000;
 
@@ -26,7 +26,7 @@ pub struct StatusSources {
 pub async fn status(sources: &StatusSources) -> anyhow::Result<StatusReport> {
     let StatusSources { node_name, source, view, published, inspector, lookout } = sources;
     let latest = inspector.reconciler.latest_view().await?;
-    let counts = counts(&latest);
+    let (counts, no_dns_because) = (counts(&latest), no_dns_because(published, &latest));
     let Sight { warnings: obstacles, dns_bypassed_by } = lookout.look(latest).await;
     let Problems { objects, proxy_answered } = inspector.problems().await?;
     let problem_count = objects.len();
@@ -54,12 +54,33 @@ pub async fn status(sources: &StatusSources) -> anyhow::Result<StatusReport> {
         counts,
         drift_repairs: published.drift_repairs(),
         dns_addresses: published.dns.get().addresses,
+        no_dns_because,
         dns_paths: if dns_bypassed_by.is_some() { Vec::new() } else { published.dns.get().paths },
         dns_bypassed_by,
         warnings: [warnings(published, proxy_answered), obstacles].concat(),
         problem_count,
         problems,
     })
+}
+
+fn no_dns_because(published: &Published, view: &View) -> Option<String> {
+    let (config, state) = (&published.config.get().dns, published.dns.get());
+    let reason = if !state.addresses.is_empty() {
+        return None;
+    } else if !config.enabled {
+        "dns.enabled is false"
+    } else if state.declined.is_some() {
+        "DNS is left to its pods: see the warning"
+    } else if config.intercept == Intercept::Never && config.listen.is_empty() && config.endpoint_port == 0 {
+        "dns.intercept is never, and dns.listen is empty"
+    } else if !view.is_synced() {
+        "the DNS Service is not known yet"
+    } else if config.intercept != Intercept::Never && DnsBinding::find(config, view).addresses.is_empty() {
+        "there is no DNS Service with a ClusterIP: create kube-system/kube-dns, or set dns.service or dns.addresses"
+    } else {
+        "it cannot listen yet"
+    };
+    Some(reason.into())
 }
 
 fn warnings(published: &Published, proxy_answered: bool) -> Vec<String> {

@@ -74,7 +74,10 @@ impl ProxyPart {
             outputs.reconciler.set_role(Role::Waiting);
             if let Some(thread) = thread {
                 thread.stop().await;
-                outputs.state.update(|state| (state.heartbeat, state.busy, state.queued_since) = (None, false, None));
+                outputs.state.update(|state| {
+                    (state.heartbeat, state.queued_since) = (None, None);
+                    (state.busy, state.is_failing) = (false, false);
+                });
             }
         }
     }
@@ -117,11 +120,14 @@ impl ProxyPart {
     /// The thread is left in `thread`, for the caller to stop.
     async fn program(&self, proxy: Option<Proxy>, thread: &mut Option<ProxyThread>) -> anyhow::Result<()> {
         let Handles { config, dns, outputs, .. } = &self.handles;
-        let Some(proxy) = proxy else {
+        let Some(mut proxy) = proxy else {
+            outputs.state.update(|state| state.takes_traffic = true);
             outputs.condition.met();
             outputs.reconciler.set_role(Role::DnsOnly);
             return Ok(());
         };
+        let takes_traffic = proxy.inherits_rules();
+        outputs.state.update(|state| state.takes_traffic = takes_traffic);
         self.stand_by_for_kube_proxy().await;
         if userspace_guard::is_needed(&config.get(), proxy.mode(), proxy.fell_back().is_some()) {
             outputs.reconciler.set_role(Role::Waiting);

@@ -152,7 +152,8 @@ impl Scheduler<'_> {
     ) {
         let Outputs { reconciler, state, health_checks, condition } = self.outputs;
         state.update(|state| {
-            state.busy = false;
+            (state.busy, state.is_failing) = (false, outcome.is_err());
+            state.takes_traffic |= outcome.is_ok();
             state.sync_durations.observe(took);
         });
         match outcome {

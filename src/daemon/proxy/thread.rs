@@ -87,7 +87,7 @@ pub type Inbox = Weak<blocking::Sender<Command>>;
 pub struct Handle(pub(super) Subscriber<Inbox>);
 
 impl Handle {
-    /// Each Service that does not get an address which it asks for, and why.
+    /// Each Service that does not get an address which it asks for, or that the mode does not serve in full, and why.
     pub async fn conflicts(&self) -> Option<Vec<(ServiceKey, String)>> {
         self.ask(Command::Conflicts).await
     }
@@ -122,7 +122,7 @@ fn run(mut proxy: Proxy, inbox: &blocking::Receiver<Command>, outbox: &mpsc::Sen
                 let _ = outbox.blocking_send(Event::Synced { generation, took: started.elapsed(), outcome });
             }
             Ok(Command::Reconfigure(config)) => proxy.reconfigure(&config),
-            Ok(Command::Conflicts(reply)) => drop(reply.send(proxy.conflicts())),
+            Ok(Command::Conflicts(reply)) => drop(reply.send(proxy.problems())),
             Ok(Command::Explain(service, reply)) => drop(reply.send(proxy.explain(&service))),
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,

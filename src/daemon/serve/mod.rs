@@ -17,11 +17,12 @@ use self::listener::Listener;
 use self::metrics::Metrics;
 use crate::daemon::listeners::Listeners;
 use crate::daemon::part::{self, Switch, Tasks};
-use crate::daemon::state::{Published, Subscriber};
+use crate::daemon::state::{Published, Publisher, Subscriber, UnservedChecks};
 
 pub struct Handles {
     pub published: Published,
     pub health_checks: Subscriber<HealthChecks>,
+    pub unserved_checks: Publisher<UnservedChecks>,
     pub source: Arc<Source>,
     pub view: SharedView,
     pub dns: Option<Arc<Server>>,
@@ -32,7 +33,7 @@ pub struct Handles {
 
 /// The switch is for the HTTP ports, which the daemons of a node share. The probe socket is always answered.
 pub fn spawn(tasks: &mut Tasks, handles: Handles) -> Switch {
-    let Handles { published, health_checks, source, view, dns, listeners, probes } = handles;
+    let Handles { published, health_checks, unserved_checks, source, view, dns, listeners, probes } = handles;
     let (readiness, proxy) = (published.readiness.clone(), published.proxy.clone());
     let node = NodeHealth { readiness, proxy: proxy.clone(), view: view.clone(), dns: dns.clone() };
     if let Some(listener) = probes {
@@ -49,7 +50,7 @@ pub fn spawn(tasks: &mut Tasks, handles: Handles) -> Switch {
                 tokio::join!(
                     async { open(config.health.address, "health checks").await.serve(move |it| node.answer(it)).await },
                     async { open(config.metrics.address, "metrics").await.serve(move |it| metrics.answer(it)).await },
-                    health::services::serve(health_checks.clone(), &listeners, &proxy),
+                    health::services::serve(health_checks.clone(), &listeners, &proxy, &unserved_checks),
                 );
                 Ok(())
             };

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use portolan_common::cache::{Index, View};
 use portolan_common::config::{Config, DnsConfig, Intercept};
-use portolan_common::model::{Endpoint, Locality, Protocol, Service, ServiceKey, ServiceSpec, Slice, TrafficPolicy};
+use portolan_common::model::{
+    Endpoint, Family, Locality, Protocol, Service, ServiceKey, ServiceSpec, Slice, TrafficPolicy,
+};
 use portolan_proxy::plan::Address;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -63,6 +65,13 @@ impl DnsBinding {
             let endpoints = service.slices.iter().filter(has_all).flat_map(|slice| &slice.endpoints);
             endpoints.filter(|it| service.spec.internal_policy == TrafficPolicy::Cluster || it.node == Locality::Here)
         })
+    }
+
+    /// The ClusterIPs at which the Service's own rules refuse no query.
+    pub fn addresses_with_backends(&self, port: u16) -> Vec<IpAddr> {
+        let has_backend =
+            |ip: &IpAddr| self.backends(port).any(|it| it.is_usable() && Family::of(it.address) == Family::of(*ip));
+        self.record.iter().flat_map(|service| service.spec.cluster_ips()).copied().filter(has_backend).collect()
     }
 
     /// Whether the Service has a ready endpoint on the pod network. Daemons on their nodes' addresses do not count:

@@ -12,6 +12,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use portolan_common::config::Config;
+use portolan_common::model::ServiceKey;
 
 pub use self::cache::{CacheState, unix_time};
 pub use self::channel::{Publisher, Subscriber};
@@ -30,8 +31,15 @@ pub enum Leadership {
     Leading,
     /// We stop writing the Service rules, but answer until the successor does.
     HandingOver,
+    /// The successor serves. We keep the listeners and the DNS table, in case it ends.
     StandingBy,
+    /// A daemon that is not our successor leads. We hold nothing.
+    Retired,
 }
+
+/// Whether the daemon has been told to stop, and only finishes what it has begun.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stopping(pub bool);
 
 /// How the configuration file differs from the settings in force. Config reload publishes it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -70,6 +78,10 @@ pub struct DnsPod {
     pub listeners: Vec<SocketAddr>,
     pub is_leaving: bool,
 }
+
+/// Each Service whose health check cannot be served, and why. The `serve` part publishes it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct UnservedChecks(pub Vec<(ServiceKey, String)>);
 
 /// The state file's part publishes it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -20,6 +20,11 @@ pub struct ProxyState {
     pub fell_back: Option<String>,
     /// Whether it could run in the place of another daemon's proxy. It is found out only for a takeover.
     pub can_take_over: bool,
+    /// Whether Service traffic that comes to this node is served: by our rules or a predecessor's, or, with the proxy
+    /// off, by another program.
+    pub takes_traffic: bool,
+    /// Whether its last write of the kernel failed.
+    pub is_failing: bool,
     /// `Some` while the proxy thread runs.
     pub heartbeat: Option<Heartbeat>,
     /// Whether that thread is working on a batch.

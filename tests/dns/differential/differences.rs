@@ -14,6 +14,10 @@ impl Said {
         self.code == ResponseCode::NoError && self.answers.is_empty()
     }
 
+    fn has_alias(&self) -> bool {
+        self.answers.iter().any(|line| line.contains(" CNAME "))
+    }
+
     fn is_only_aliases(&self) -> bool {
         !self.answers.is_empty() && self.answers.iter().all(|line| line.contains(" CNAME "))
     }
@@ -33,6 +37,10 @@ impl Comparison<'_> {
             ("no wildcards", shape == Shape::Wildcard && ours.is_nxdomain()),
             ("nothing is below an alias", shape == Shape::BelowAlias && ours.is_nxdomain()),
             ("an alias is always given", shape == Shape::Alias && ours.is_only_aliases() && theirs.answers.is_empty()),
+            (
+                "an alias holds for every type",
+                shape == Shape::Alias && ours.has_alias() && theirs.is_nodata() && !kind.is_ip_addr(),
+            ),
             (
                 "a circle of aliases fails",
                 shape == Shape::Alias && ours.code == ResponseCode::ServFail && theirs.is_nodata(),

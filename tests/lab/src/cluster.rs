@@ -102,7 +102,7 @@ impl Cluster {
     }
 
     /// The arguments that point `portolan run` at this cluster.
-    pub(crate) fn source_arguments(&self) -> [OsString; 2] {
+    pub fn source_arguments(&self) -> [OsString; 2] {
         match &self.store {
             Store::Api(api) => ["--kubeconfig".into(), api.kubeconfig().into()],
             Store::Folder(folder) => ["--manifests".into(), folder.into()],

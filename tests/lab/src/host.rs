@@ -136,11 +136,10 @@ impl Host {
         self.expect_success(&format!("{} {}", program.as_ref().display(), arguments.join(" ")), &output)
     }
 
-    /// Fails unless `nft` could load its own listing of Portolan's IPv4 table, as from a saved firewall. `nft` 1.0.6
-    /// aborts on the IPv6 table, as docs/services.md warns.
+    /// Fails unless `nft` could load its own listing of Portolan's tables for both families, as from a saved firewall.
     #[track_caller]
     pub fn expect_our_table_to_reload(&self) {
-        let reload = "{ echo flush ruleset; nft list table ip portolan; } | nft --check -f -";
+        let reload = "{ echo flush ruleset; nft list table ip portolan && nft list table ip6 portolan; } | nft -c -f -";
         self.run("bash", &["-o", "pipefail", "-c", reload]);
     }
 

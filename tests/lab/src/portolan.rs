@@ -31,11 +31,17 @@ impl Portolan {
 
     /// Starts the daemon and returns at once. All daemons of one node share a state directory.
     pub fn launch(binary: impl AsRef<Path>, node: &Node, cluster: &Cluster, config: Value) -> Self {
+        Self::launch_with(binary, node, cluster, config, &[])
+    }
+
+    /// [`Portolan::launch`], with `more` arguments.
+    pub fn launch_with(binary: impl AsRef<Path>, node: &Node, cluster: &Cluster, config: Value, more: &[&str]) -> Self {
         write_config(node, config);
         let mut arguments: Vec<OsString> = vec!["run".into(), "--node-name".into(), node.name().into()];
         arguments.extend(["--config".into(), node.path("config.json").into()]);
         arguments.extend(["--state-dir".into(), node.path("state").into()]);
         arguments.extend(cluster.source_arguments());
+        arguments.extend(more.iter().map(Into::into));
         let process = node.spawn(&binary, &arguments);
         Self { binary: binary.as_ref().into(), host: Host::clone(node), arguments, process }
     }

@@ -7,14 +7,14 @@ use super::ApiError;
 use crate::source::decode::Encoded;
 use crate::source::protobuf::{self, Decode, message};
 
-pub(super) struct Frame<'a> {
+pub(in crate::source) struct Frame<'a> {
     /// `ADDED`, `MODIFIED`, `DELETED`, `BOOKMARK` or `ERROR`.
     pub change: &'a [u8],
     pub object: Encoded<'a>,
 }
 
 /// Takes the first event off `input`, if all of it has arrived.
-pub(super) fn next<'a>(input: &mut &'a [u8]) -> Result<Option<Frame<'a>>, ApiError> {
+pub(in crate::source) fn next<'a>(input: &mut &'a [u8]) -> Result<Option<Frame<'a>>, ApiError> {
     // No length within our limit begins with a brace.
     if input.first() == Some(&b'{') { json(input) } else { binary(input) }
 }

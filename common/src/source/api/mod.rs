@@ -6,7 +6,7 @@ mod discovery;
 mod endpoints;
 mod events;
 mod exec;
-mod frames;
+pub(super) mod frames;
 mod http_proxy;
 mod objects;
 mod pages;

@@ -2,6 +2,9 @@
 
 mod file;
 mod folder;
+mod json;
+#[cfg(test)]
+mod tests;
 
 pub use file::{Manifest, ManifestError};
 pub use folder::ManifestFolder;

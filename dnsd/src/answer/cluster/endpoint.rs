@@ -19,12 +19,21 @@ pub enum Host<'a> {
 impl<'a> Host<'a> {
     /// Each address of the endpoint with its label, or nothing if it is not ready.
     pub fn all_of(endpoint: &'a Endpoint) -> impl Iterator<Item = (Self, IpAddr)> {
-        let hostname = endpoint.hostname().map(|name| Self::Named(name.as_bytes()));
+        let hostname = endpoint.hostname().map(|name| Self::labelled(name.as_bytes()));
         let addresses = endpoint.addresses().filter(|_| endpoint.ready);
         addresses.map(move |address| (hostname.unwrap_or(Self::Unnamed(address)), address))
     }
 
-    pub fn label(self) -> SmallVec<[u8; 64]> {
+    /// A hostname that spells an address is the same label as that of an endpoint with the address and no hostname.
+    fn labelled(hostname: &'a [u8]) -> Self {
+        undash(hostname).map(Self::Unnamed).filter(|host| *host.label() == *hostname).unwrap_or(Self::Named(hostname))
+    }
+
+    pub fn is_named(self) -> bool {
+        matches!(self, Self::Named(_))
+    }
+
+    pub fn label(self) -> SmallVec<[u8; 16]> {
         let address = match self {
             Self::Named(name) => return SmallVec::from_slice(name),
             Self::Unnamed(address) => address,
@@ -38,27 +47,6 @@ impl<'a> Host<'a> {
             label.push(b'0');
         }
         label
-    }
-}
-
-/// A label from a query, ready to be compared with many endpoints.
-pub struct HostLabel {
-    text: SmallVec<[u8; 64]>,
-    /// Set only for the one spelling of an address that we give out.
-    address: Option<IpAddr>,
-}
-
-impl HostLabel {
-    pub fn new(text: &[u8]) -> Self {
-        let address = undash(text).filter(|address| *Host::Unnamed(*address).label() == *text);
-        Self { text: SmallVec::from_slice(text), address }
-    }
-
-    pub fn names(&self, host: Host) -> bool {
-        match host {
-            Host::Named(name) => *self.text == *name,
-            Host::Unnamed(address) => self.address == Some(address),
-        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod endpoint;
 mod reverse;
+mod roster;
 mod service;
 
 use std::net::IpAddr;
@@ -13,8 +14,10 @@ use portolan_common::model::{Service, ServiceKey};
 use smallvec::SmallVec;
 
 pub use self::reverse::Reverse;
+use self::roster::Roster;
 use self::service::ServiceName;
-use super::Found;
+use super::{Found, sorted};
+use crate::per_service::PerService;
 use crate::ttl::seconds;
 use crate::wire::{Name, Rcode, Reply, Section, Shuffler, Type, name};
 
@@ -40,6 +43,7 @@ pub struct Zone {
     dns_addresses: Vec<IpAddr>,
     /// Names that exist because the configuration puts names below them.
     parents: HashSet<Box<[u8]>>,
+    rosters: PerService<Roster>,
 }
 
 /// What a name that exists stands for.
@@ -65,8 +69,9 @@ impl Zone {
             soa_names: [&*server_name, SOA_LABELS[1], &*zone].concat().into(),
             server_name,
             dns_service: config.service.clone(),
-            dns_addresses: config.addresses.clone(),
+            dns_addresses: sorted(&config.addresses),
             parents: parents.filter(|parent| name::below(parent, &zone).is_some()).map(Box::from).collect(),
+            rosters: PerService::new(Roster::new),
             name: zone,
         }
     }
@@ -85,12 +90,10 @@ impl Zone {
         let place = self.locate(view, front).or_else(|| self.parents.contains(name).then_some(Place::Parent));
         let rcode = if place.is_some() { Rcode::NOERROR } else { Rcode::NXDOMAIN };
         match (place, reply.kind()) {
-            (Some(Place::Alias(target)), Type::A | Type::AAAA | Type::CNAME) => return Found::Alias(target),
+            (Some(Place::Alias(target)), _) => return Found::Alias(target),
             (Some(Place::Service(service)), _) => service.answer(self, owner, reply, shuffler),
-            (Some(Place::Pod(address)), _) => reply.addresses(owner, self.ttl, [address].into_iter(), shuffler),
-            (Some(Place::Server), _) => {
-                reply.addresses(owner, self.ttl, self.server_addresses(view).iter().copied(), shuffler);
-            }
+            (Some(Place::Pod(address)), _) => reply.few_addresses(owner, self.ttl, &[address]),
+            (Some(Place::Server), _) => reply.few_addresses(owner, self.ttl, self.server_addresses(view)),
             (Some(Place::Version), Type::TXT) => {
                 reply.record(Section::Answer, owner, Type::TXT, SCHEMA_VERSION_TTL, SCHEMA_VERSION);
             }
@@ -118,7 +121,7 @@ impl Zone {
                 endpoint::undash(address).map(Place::Pod)
             }
             [ref front @ .., service, namespace, b"svc"] if front.len() <= 2 => {
-                service::locate(view.service_named(namespace, service)?, front)
+                service::locate(self, view.service_named(namespace, service)?, front)
             }
             _ => None,
         }

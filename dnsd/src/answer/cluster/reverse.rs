@@ -8,7 +8,6 @@ use portolan_common::model::Service;
 use smallvec::SmallVec;
 
 use super::Zone;
-use super::endpoint::Host;
 use crate::wire::{Rcode, Reply, Section, Type, name};
 
 const V4_ZONE: &[u8] = b"\x07in-addr\x04arpa\0";
@@ -56,11 +55,7 @@ impl Reverse {
         }
         let before = reply.answers();
         if let Some(address) = address.filter(|_| reply.kind() == Type::PTR) {
-            for (service, host) in holders(view, address) {
-                if let Some(target) = zone.name_of(service, host.map(Host::label).as_deref()) {
-                    reply.record(Section::Answer, owner, Type::PTR, zone.ttl, &target);
-                }
-            }
+            write_holders(zone, view, address, owner, reply);
         }
         if reply.answers() == before {
             zone.soa(view, Section::Authority, self.zone(), reply);
@@ -78,16 +73,20 @@ fn leading_bits(labels: &[u8], width: u8, read: impl Fn(&[u8]) -> Option<u8>) ->
 
 /// The Service with this ClusterIP, or else the endpoints with this address. Most clients read only the first
 /// record, so hostnames lead and the order never changes.
-fn holders(view: &View, address: IpAddr) -> SmallVec<[(&Service, Option<Host<'_>>); 8]> {
-    let mut all = SmallVec::<[(&Service, _); 8]>::new();
-    for service in view.services_at(address) {
-        if service.spec.cluster_ips().contains(&address) {
-            return [(&**service, None)].into_iter().collect();
-        }
-        let hosts = service.endpoints().flat_map(Host::all_of).filter(|(_, has)| *has == address);
-        all.extend(hosts.map(|(host, _)| (&**service, Some(host))));
+fn write_holders(zone: &Zone, view: &View, address: IpAddr, owner: &[u8], reply: &mut Reply) {
+    let write = |reply: &mut Reply, service: &Service, label: Option<&[u8]>| {
+        zone.name_of(service, label).inspect(|name| reply.record(Section::Answer, owner, Type::PTR, zone.ttl, name));
+    };
+    if let Some(service) = view.services_at(address).find(|service| service.spec.cluster_ips().contains(&address)) {
+        return write(reply, service, None);
     }
-    all.sort_unstable_by_key(|&(service, host)| (matches!(host, Some(Host::Unnamed(_))), &service.spec.key, host));
-    all.dedup_by(|a, b| a.0.spec.key == b.0.spec.key && a.1 == b.1);
-    all
+    let rosters: SmallVec<[_; 8]> = view.services_at(address).map(|it| (it, zone.rosters.of(it))).collect();
+    for with_hostname in [true, false] {
+        reply.each(&rosters, |reply, (service, roster)| {
+            let members = roster.members_at(address).map(|member| roster.member(member));
+            for member in members.filter(|member| member.has_hostname == with_hostname) {
+                write(reply, service, Some(&member.label));
+            }
+        });
+    }
 }

@@ -1,141 +1,140 @@
 //! A Service's own name, and the names of its endpoints and ports below it.
 
 use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
 
-use portolan_common::model::{Protocol, Service, Target};
+use portolan_common::model::{Protocol, Service, ServicePort, Target};
 use smallvec::SmallVec;
 
-use super::endpoint::{Host, HostLabel};
+use super::roster::{Destination, Group, Roster};
 use super::{Place, Zone};
 use crate::wire::{Reply, Section, Shuffler, Type};
 
 pub struct ServiceName<'a> {
     service: &'a Service,
-    part: Part<'a>,
+    leads_to: LeadsTo<'a>,
 }
 
-enum Part<'a> {
+enum LeadsTo<'a> {
+    /// With the port that the name is for, if any.
+    ClusterIp(Option<&'a ServicePort>),
+    Endpoints(Arc<Roster>, Part),
+}
+
+/// A part of a roster.
+#[derive(Clone, Copy)]
+enum Part {
     Whole,
-    Endpoint(HostLabel),
-    Port(&'a str, Protocol),
-}
-
-/// Where one SRV record leads: to an endpoint, or else to the ClusterIP.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Destination<'a> {
-    host: Option<Host<'a>>,
-    port: u16,
-    address: IpAddr,
+    Member(u32),
+    Port(usize),
 }
 
 /// Finds the name that has the labels `front` before the Service's own.
-pub(super) fn locate<'a>(service: &'a Service, front: &[&[u8]]) -> Option<Place<'a>> {
+pub(super) fn locate<'a>(zone: &Zone, service: &'a Arc<Service>, front: &[&[u8]]) -> Option<Place<'a>> {
     if let Target::ExternalName(target) = &service.spec.target {
         // The API accepts an address here, but as a name it leads nowhere.
         return (front.is_empty() && target.parse::<Ipv4Addr>().is_err()).then_some(Place::Alias(target));
     }
-    let part = match *front {
-        [] => Part::Whole,
-        [[b'_', protocol @ ..]] => return find_port(service, protocol, |_| true).map(|_| Place::Parent),
-        [label] => Part::Endpoint(HostLabel::new(label)),
-        [[b'_', port @ ..], [b'_', protocol @ ..]] => {
-            let (port, protocol) = find_port(service, protocol, |name| name.as_bytes().eq_ignore_ascii_case(port))?;
-            return Some(Place::Service(ServiceName { service, part: Part::Port(port, protocol) }));
+    let leads_to = match *front {
+        [] if service.spec.target != Target::Headless => LeadsTo::ClusterIp(None),
+        [] => LeadsTo::Endpoints(Some(zone.rosters.of(service)).filter(|it| !it.members.is_empty())?, Part::Whole),
+        [[b'_', protocol @ ..]] => return find_port(zone, service, None, protocol).map(|_| Place::Parent),
+        [label] => {
+            let roster = zone.rosters.of(service);
+            let member = roster.labelled(label)?;
+            LeadsTo::Endpoints(roster, Part::Member(member))
         }
+        [[b'_', port @ ..], [b'_', protocol @ ..]] => find_port(zone, service, Some(port), protocol)?,
         _ => return None,
     };
-    let name = ServiceName { service, part };
-    (name.is_cluster_ip() || name.endpoint_addresses().next().is_some()).then_some(Place::Service(name))
+    Some(Place::Service(ServiceName { service, leads_to }))
 }
 
-/// A named port that has an SRV record. Those of a headless Service come from its slices.
-fn find_port<'a>(service: &'a Service, protocol: &[u8], wanted: impl Fn(&str) -> bool) -> Option<(&'a str, Protocol)> {
-    let fits = |(name, has): &(&str, Protocol)| {
-        !name.is_empty() && has.name().as_bytes().eq_ignore_ascii_case(protocol) && wanted(name)
+/// A named port that has an SRV record: this one, or any. Those of a headless Service come from its slices.
+fn find_port<'a>(zone: &Zone, service: &'a Arc<Service>, port: Option<&[u8]>, protocol: &[u8]) -> Option<LeadsTo<'a>> {
+    let fits = |name: &str, over: Protocol| {
+        !name.is_empty()
+            && over.name().as_bytes().eq_ignore_ascii_case(protocol)
+            && port.is_none_or(|port| name.as_bytes().eq_ignore_ascii_case(port))
     };
     if service.spec.target == Target::Headless {
-        let serving = service.slices.iter().filter(|slice| slice.endpoints.iter().any(|endpoint| endpoint.ready));
-        serving.flat_map(|slice| &slice.ports).map(|port| (&*port.name, port.protocol)).find(fits)
+        let roster = zone.rosters.of(service);
+        let port = roster.ports.iter().position(|port| fits(&port.name, port.protocol))?;
+        Some(LeadsTo::Endpoints(roster, Part::Port(port)))
     } else {
-        service.spec.ports.iter().map(|port| (&*port.name, port.protocol)).find(fits)
+        Some(LeadsTo::ClusterIp(Some(service.spec.ports.iter().find(|port| fits(&port.name, port.protocol))?)))
     }
 }
 
-impl<'a> ServiceName<'a> {
+impl ServiceName<'_> {
     pub fn answer(&self, zone: &Zone, owner: &[u8], reply: &mut Reply, shuffler: &mut Shuffler) {
-        if reply.kind() == Type::SRV {
-            self.answer_srv(zone, owner, reply);
-        } else if reply.kind().is_address() && !matches!(self.part, Part::Port(..)) {
-            if self.is_cluster_ip() {
-                reply.addresses(owner, zone.ttl, self.service.spec.cluster_ips().iter().copied(), shuffler);
-            } else {
-                reply.addresses(owner, zone.ttl, self.endpoint_addresses(), shuffler);
-            }
-        }
-    }
-
-    fn is_cluster_ip(&self) -> bool {
-        matches!(self.service.spec.target, Target::ClusterIps(_)) && !matches!(self.part, Part::Endpoint(_))
-    }
-
-    fn covers_host(&self, host: Host) -> bool {
-        if let Part::Endpoint(label) = &self.part { label.names(host) } else { true }
-    }
-
-    fn covers_port(&self, name: &str, protocol: Protocol) -> bool {
-        if let Part::Port(wanted, over) = self.part { wanted == name && over == protocol } else { true }
-    }
-
-    fn endpoint_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        let all = self.service.endpoints().flat_map(Host::all_of);
-        all.filter(|(host, _)| self.covers_host(*host)).map(|(_, address)| address)
-    }
-
-    /// Sorted. Ports that differ only in their protocol give the same destination twice.
-    fn destinations(&self) -> SmallVec<[Destination<'a>; 16]> {
-        let mut all = SmallVec::new();
-        if self.is_cluster_ip() {
-            let spec = &self.service.spec;
-            for port in spec.ports.iter().filter(|port| self.covers_port(&port.name, port.protocol)) {
-                all.extend(spec.cluster_ips().iter().map(|&address| Destination {
-                    host: None,
-                    port: port.port,
-                    address,
-                }));
-            }
-        } else {
-            for slice in &self.service.slices {
-                for port in slice.ports.iter().filter(|port| self.covers_port(&port.name, port.protocol)) {
-                    let hosts =
-                        slice.endpoints.iter().flat_map(Host::all_of).filter(|(host, _)| self.covers_host(*host));
-                    all.extend(hosts.map(|(host, address)| Destination { host: Some(host), port: port.port, address }));
+        match (&self.leads_to, reply.kind()) {
+            (LeadsTo::ClusterIp(port), Type::SRV) => self.cluster_ip_srv(zone, *port, owner, reply),
+            (LeadsTo::ClusterIp(None), _) => reply.few_addresses(owner, zone.ttl, self.service.spec.cluster_ips()),
+            (LeadsTo::ClusterIp(Some(_)), _) => {}
+            (LeadsTo::Endpoints(roster, part), kind) => {
+                let group = match *part {
+                    Part::Whole => &roster.whole,
+                    Part::Member(member) => &roster.member(member).group,
+                    Part::Port(port) => &roster.ports[port].group,
+                };
+                if kind == Type::SRV {
+                    self.endpoints_srv(zone, roster, group, owner, reply, shuffler);
+                } else {
+                    reply.addresses(owner, zone.ttl, &group.addresses, shuffler);
                 }
             }
         }
-        all.sort_unstable();
-        all
     }
 
-    fn answer_srv(&self, zone: &Zone, owner: &[u8], reply: &mut Reply) {
-        let mut all = self.destinations();
-        let weight = (100 / all.len().max(1)).max(1) as u16;
-        let name_of = |to: &Destination| zone.name_of(self.service, to.host.map(Host::label).as_deref());
-        for same in all.chunk_by(|a, b| (a.host, a.port) == (b.host, b.port)) {
-            let Some(target) = name_of(&same[0]) else { continue };
-            let mut data =
-                SmallVec::<[u8; 512]>::from_slice([0, weight, same[0].port].map(u16::to_be_bytes).as_flattened());
-            data.extend_from_slice(&target);
-            reply.record(Section::Answer, owner, Type::SRV, zone.ttl, &data);
-            if reply.is_truncated() {
-                return;
-            }
-        }
-        all.sort_unstable_by_key(|to| (to.host, to.address));
-        all.dedup_by_key(|to| (to.host, to.address));
+    fn cluster_ip_srv(&self, zone: &Zone, port: Option<&ServicePort>, owner: &[u8], reply: &mut Reply) {
+        let (spec, Some(target)) = (&self.service.spec, zone.name_of(self.service, None)) else { return };
+        let ports = port.map_or(&*spec.ports, std::slice::from_ref);
+        let pairs = (ports.len() * spec.cluster_ips().len()) as u32;
+        // Ports that differ only in their protocol give the same record.
+        let mut numbers: SmallVec<[u16; 16]> = ports.iter().map(|port| port.port).collect();
+        numbers.sort_unstable();
+        numbers.dedup();
+        numbers.iter().for_each(|port| srv(zone, owner, pairs, *port, &target, reply));
+        let mut addresses: SmallVec<[IpAddr; 2]> = spec.cluster_ips().iter().copied().filter(|_| pairs > 0).collect();
+        addresses.sort_unstable();
         reply.optional(|reply| {
-            for (target, address) in all.iter().filter_map(|to| Some((name_of(to)?, to.address))) {
-                reply.address(Section::Additional, &target, zone.ttl, address);
-            }
+            addresses.iter().for_each(|address| reply.address(Section::Additional, &target, zone.ttl, *address));
         });
     }
+
+    fn endpoints_srv(
+        &self,
+        zone: &Zone,
+        roster: &Roster,
+        group: &Group,
+        owner: &[u8],
+        reply: &mut Reply,
+        shuffler: &mut Shuffler,
+    ) {
+        let name_of = |member| zone.name_of(self.service, Some(&roster.member(member).label));
+        let write = |reply: &mut Reply, to: &Destination| {
+            name_of(to.member).inspect(|target| srv(zone, owner, group.pairs, to.port, target, reply));
+        };
+        // A whole answer keeps its order. Of one that does not fit, each client gets another part.
+        if !reply.optional(|reply| reply.each(&group.destinations, write)) {
+            return reply.each(shuffler.shuffled(&group.destinations), write);
+        }
+        reply.optional(|reply| {
+            reply.each(group.destinations.chunk_by(|a, b| a.member == b.member), |reply, same| {
+                let Some(target) = name_of(same[0].member) else { return };
+                reply.each(&roster.member(same[0].member).group.addresses, |reply, address| {
+                    reply.address(Section::Additional, &target, zone.ttl, *address);
+                });
+            });
+        });
+    }
+}
+
+/// The weights of `pairs` records add up to about 100.
+fn srv(zone: &Zone, owner: &[u8], pairs: u32, port: u16, target: &[u8], reply: &mut Reply) {
+    let weight = (100 / pairs.max(1)).max(1) as u16;
+    let mut data = SmallVec::<[u8; 512]>::from_slice([0, weight, port].map(u16::to_be_bytes).as_flattened());
+    data.extend_from_slice(target);
+    reply.record(Section::Answer, owner, Type::SRV, zone.ttl, &data);
 }

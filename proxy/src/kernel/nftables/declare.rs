@@ -46,6 +46,8 @@ pub fn attributes(set: Set, family: Family) -> Vec<SetAttribute> {
     if set == Set::Affinity {
         flags |= SetFlags::Timeout | SetFlags::Eval;
         attributes.push(SetAttribute::Description(vec![SetDescription::Size(MAX_AFFINITY_ENTRIES)]));
+    } else if set == Set::Lease {
+        flags |= SetFlags::Timeout | SetFlags::Eval;
     } else if set == Set::Ranges {
         flags |= SetFlags::Interval | SetFlags::Concat;
         let width = |field: &Field| DefaultNla::new(1, field.width(family).to_be_bytes().to_vec());

@@ -136,7 +136,7 @@ impl Key {
                 let length = same_bits.sum::<u32>().try_into().ok()?;
                 Self::Range(tag.port(), IpNet::new(bytes.ip()?, length).ok()?)
             }
-            Set::Affinity => return None,
+            Set::Affinity | Set::Lease => return None,
         };
         let (again, end_again) = decoded.encode();
         (decoded.set() == Some(set) && again == key && end_again.as_deref() == end).then_some(decoded)

@@ -2,6 +2,7 @@
 
 mod declare;
 pub mod element;
+pub mod inherited;
 pub mod monitor;
 pub mod read;
 pub mod rule;
@@ -40,8 +41,9 @@ pub fn open() -> Result<(Netlink, usize), Error> {
 /// Whether the kernel holds a table of Service rules that some run of Portolan wrote.
 pub fn has_rules() -> bool {
     let Ok((mut netlink, _)) = open() else { return false };
-    Family::ALL.into_iter().any(|family| {
-        matches!(read::table_is_ours(&mut netlink, family), Ok(Some(_)))
-            && !read::is_flushed(&mut netlink, family).unwrap_or(false)
-    })
+    Family::ALL.into_iter().any(|family| holds_rules(&mut netlink, family))
+}
+
+fn holds_rules(netlink: &mut Netlink, family: Family) -> bool {
+    matches!(read::table_is_ours(netlink, family), Ok(Some(_))) && !read::is_flushed(netlink, family).unwrap_or(false)
 }

@@ -67,11 +67,15 @@ impl Monitor {
 
 /// The number of commits so far by other processes, to any table.
 pub fn foreign_commits(netlink: &mut Netlink) -> Option<u32> {
+    let own = COMMITS.lock();
+    Some(commits(netlink)?.wrapping_sub(*own))
+}
+
+/// The same by any process.
+pub fn commits(netlink: &mut Netlink) -> Option<u32> {
     const ID: u16 = 1;
     let request = netfilter_message(None, NfTablesMessage::GetGen(GenMessage { attributes: Vec::new() }));
-    let own = COMMITS.lock();
-    let all = u32::from_be_bytes(netlink.get::<RawNetfilter>(&request).ok()?.attributes().array(ID)?);
-    Some(all.wrapping_sub(*own))
+    netlink.get::<RawNetfilter>(&request).ok()?.attributes().array(ID).map(u32::from_be_bytes)
 }
 
 #[cfg(test)]
@@ -91,7 +95,7 @@ mod tests {
 
             let address = (Addresses::CLUSTER_DNS.v4, 53).into();
             let diversion = Diversion { address, listening_port: 53, outranks: true, other_ports: Vec::new() };
-            interception.set(&[diversion], &[]).expect("a commit");
+            interception.set(&[diversion], &[], true, &[]).expect("a commit");
             assert_eq!(foreign_commits(&mut netlink), Some(before));
 
             host.run("nft", &["add table ip other"]);

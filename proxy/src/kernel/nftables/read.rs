@@ -49,20 +49,24 @@ pub fn is_flushed(netlink: &mut Netlink, family: Family) -> io::Result<bool> {
     dump(netlink, family, request, |_, found: &mut bool| *found = true).map(|found| !found)
 }
 
-pub fn table(netlink: &mut Netlink, family: Family) -> io::Result<Found> {
+pub fn chains(netlink: &mut Netlink, family: Family) -> io::Result<Vec<String>> {
     const CHAIN_TABLE: u16 = 1;
     const CHAIN_NAME: u16 = 3;
+    let request = NfTablesMessage::GetChain(ChainMessage { attributes: Vec::new() });
+    dump(netlink, family, request, |chain, names: &mut Vec<String>| {
+        if chain.text(CHAIN_TABLE) == Some(TABLE) {
+            names.extend(chain.text(CHAIN_NAME).map(str::to_owned));
+        }
+    })
+}
+
+pub fn table(netlink: &mut Netlink, family: Family) -> io::Result<Found> {
     match table_is_ours(netlink, family)? {
         None => return Ok(Found::Nothing),
         Some(false) => return Ok(Found::Unusable),
         Some(true) => {}
     }
-    let request = NfTablesMessage::GetChain(ChainMessage { attributes: Vec::new() });
-    let chains = dump(netlink, family, request, |chain, names: &mut Vec<String>| {
-        if chain.text(CHAIN_TABLE) == Some(TABLE) {
-            names.extend(chain.text(CHAIN_NAME).map(str::to_owned));
-        }
-    })?;
+    let chains = chains(netlink, family)?;
     let mut elements = Elements::default();
     for set in Set::all().filter(|set| *set != Set::Affinity) {
         match elements_of(netlink, family, set) {

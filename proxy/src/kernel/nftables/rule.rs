@@ -213,6 +213,14 @@ impl Rule {
         self.edit_affinity(libc::NFT_DYNSET_OP_UPDATE as u32, &[Field::Source, Field::PortTag], Some(timeout))
     }
 
+    /// `update @lease { daddr timeout … }`
+    pub fn renew_lease(self, term: std::time::Duration) -> Self {
+        let name = DefaultNla::new(1, format!("{}\0", Set::Lease).into_bytes());
+        let timeout = DefaultNla::new(6, (term.as_millis() as u64).to_be_bytes().to_vec());
+        let attributes = [name, number(3, libc::NFT_DYNSET_OP_UPDATE as u32), number(4, FIRST), timeout];
+        self.key(Set::Lease, Set::Lease.key()).other("dynset", attributes)
+    }
+
     pub fn forget_affinity(self) -> Self {
         const NFT_DYNSET_OP_DELETE: u32 = 2;
         self.edit_affinity(NFT_DYNSET_OP_DELETE, Set::Affinity.key(), None)
@@ -389,9 +397,18 @@ impl Rule {
     fn edit_affinity(self, operation: u32, key: &[Field], timeout: Option<DefaultNla>) -> Self {
         let name = DefaultNla::new(1, format!("{}\0", Set::Affinity).into_bytes());
         let attributes = [name, number(3, operation), number(4, FIRST), number(5, SECOND_OPERAND)];
-        self.key(Set::Affinity, key)
+        let rule = if self.family == Family::V6 { self.rest_is_not_saved() } else { self };
+        rule.key(Set::Affinity, key)
             .load(Field::Tag, SECOND_OPERAND)
             .other("dynset", attributes.into_iter().chain(timeout))
+    }
+
+    /// Makes `nft` print the rest of the rule as a comment, by a match that always holds: no link's name has a space.
+    ///
+    /// `nft` 1.0.6 aborts on loading a statement that writes a map under a key of more than 16 bytes. A host that had
+    /// saved its ruleset with one would start with no firewall at all.
+    fn rest_is_not_saved(self) -> Self {
+        self.arrives_on("none\" # \"", true, false)
     }
 
     fn verdict(self, code: Verdict, chain: Option<&str>) -> Self {

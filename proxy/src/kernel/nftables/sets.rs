@@ -29,6 +29,8 @@ pub enum Set {
     Timeouts,
     /// The affinity entries: each client's member. Only packets write it.
     Affinity,
+    /// Of the DNS table: the addresses on which a daemon has lately shown that it answers. Only packets write it.
+    Lease,
 }
 
 pub enum Values {
@@ -49,7 +51,7 @@ impl Set {
         match self {
             Self::Frontends => &[Destination, Protocol, Port],
             Self::NodePorts => &[Protocol, Port],
-            Self::ClusterIps => &[Destination],
+            Self::ClusterIps | Self::Lease => &[Destination],
             Self::Backends => &[Tag, Protocol, Random(2)],
             Self::Size(_) | Self::Elsewhere | Self::Timeouts => &[Tag],
             Self::Ranges => &[Tag, Source],
@@ -65,7 +67,9 @@ impl Set {
             Self::Frontends | Self::NodePorts | Self::MemberNumbers | Self::Affinity => Values::Fields(&[Tag]),
             Self::Backends | Self::Members => Values::Fields(&[Destination, Port]),
             Self::Timeouts => Values::Verdict,
-            Self::ClusterIps | Self::Size(_) | Self::Elsewhere | Self::Ranges | Self::Hairpin => Values::None,
+            Self::ClusterIps | Self::Size(_) | Self::Elsewhere | Self::Ranges | Self::Hairpin | Self::Lease => {
+                Values::None
+            }
         }
     }
 }
@@ -86,6 +90,7 @@ impl fmt::Display for Set {
             Self::Timeouts => "timeouts",
             // Layout 1 fixes this name.
             Self::Affinity => "pins",
+            Self::Lease => "lease",
         })
     }
 }

@@ -71,11 +71,14 @@ impl Transaction {
 
     /// Those that exist keep their elements.
     pub fn add_sets(&mut self) {
-        for (id, set) in (1..).zip(Set::all()) {
-            let mut attributes = declare::attributes(set, self.family);
-            attributes.extend([SetAttribute::Table(self.table.clone()), SetAttribute::Id(id)]);
-            self.push(NfTablesMessage::NewSet(SetMessage { attributes }), NLM_F_CREATE, format!("create set {set}"));
-        }
+        Set::all().for_each(|set| self.add_set(set));
+    }
+
+    pub fn add_set(&mut self, set: Set) {
+        let mut attributes = declare::attributes(set, self.family);
+        // Any number will do that no other set of the transaction has.
+        attributes.extend([SetAttribute::Table(self.table.clone()), SetAttribute::Id(self.purposes.len() as u32)]);
+        self.push(NfTablesMessage::NewSet(SetMessage { attributes }), NLM_F_CREATE, format!("create set {set}"));
     }
 
     pub fn delete_all_rules(&mut self) {

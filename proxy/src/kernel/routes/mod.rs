@@ -3,6 +3,7 @@
 //! A route's link makes no difference to packets. It is loopback, unless a neighbour reads a meaning into it.
 
 mod frontends;
+mod lenient;
 mod monitor;
 mod rules;
 
@@ -16,6 +17,7 @@ use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use netlink_sys::protocols::NETLINK_ROUTE;
 use portolan_common::model::Family;
 
+pub(crate) use self::lenient::Lenient;
 use crate::kernel::netlink::Netlink;
 
 pub(crate) use frontends::{FrontendRoutes, HostAddresses, Reach};
@@ -197,7 +199,7 @@ pub fn host_addresses() -> io::Result<Vec<IpAddr>> {
 /// The addresses on the links with these indexes. Sorted.
 pub(crate) fn link_addresses(wanted: impl Fn(u32) -> bool) -> io::Result<Vec<IpAddr>> {
     let request = RouteNetlinkMessage::GetAddress(AddressMessage::default());
-    let mut addresses = dump(&mut Netlink::open(NETLINK_ROUTE)?, &request, |reply| {
+    let mut addresses = dump(&mut Netlink::open(NETLINK_ROUTE)?, &request, |Lenient(reply)| {
         let RouteNetlinkMessage::NewAddress(message) = reply else { return None };
         if !wanted(message.header.index) {
             return None;

@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
 use portolan_common::config::{IpvsConfig, Scheduler};
-use portolan_common::model::Protocol;
+use portolan_common::model::{Protocol, ServiceKey};
 
 use super::servers::Servers;
 use crate::error::Error;
 use crate::kernel::ipvs::{Kernel, Settings};
 use crate::kernel::routes::{FrontendRoutes, HostAddresses, KUBE_IPVS_LINK, LOOPBACK_INDEX, Owner, Reach};
 use crate::kernel::{Drift, ipvs_link};
+use crate::modes::unserved::Unserved;
 use crate::plan::{Address, Change, Frontend, FrontendKind, Host, Plan, Plans};
 
 /// How long one round of periodic work may keep changes waiting.
@@ -30,6 +31,13 @@ pub(super) struct Frontends {
     /// Whether the kernel has each scheduler that an annotation has named.
     schedulers: HashMap<&'static str, bool>,
     to_reap: Vec<Address>,
+    unrouted: Unserved<Address, Unrouted>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+enum Unrouted {
+    #[error("{0}")]
+    Refused(String),
 }
 
 impl Frontends {
@@ -43,6 +51,7 @@ impl Frontends {
             plans: Plans::default(),
             schedulers: HashMap::default(),
             to_reap: Vec::new(),
+            unrouted: Unserved::default(),
         })
     }
 
@@ -65,6 +74,8 @@ impl Frontends {
         self.servers.read(|at| wanted.contains(&at) || !excluded(at))?;
 
         self.put(plans.values(), write_table)?;
+        self.servers.refused.retain(|at| wanted.contains(&at));
+        self.unrouted.retain(|frontend| self.plans.contains_key(&frontend));
         let unwanted: Vec<_> = self.servers.addresses().filter(|at| !wanted.contains(at)).collect();
         unwanted.into_iter().try_for_each(|at| self.servers.delete(at))?;
         self.routes.sweep().map_err(Error::when("cannot remove stale routes"))?;
@@ -87,6 +98,7 @@ impl Frontends {
             if self.plans.contains_key(&frontend.address) {
                 continue;
             }
+            self.unrouted.remove(frontend.address);
             self.route(frontend.address, None)?;
             for at in Vec::from_iter(self.addresses.places(frontend)) {
                 match self.user_of(at) {
@@ -100,9 +112,15 @@ impl Frontends {
     }
 
     pub fn drift(&mut self) -> Drift {
+        self.servers.refused.log();
+        self.unrouted.log();
         // After a failure, an adoption is due anyway.
         let servers = if self.host.is_some() { self.servers.audit() } else { Drift::None };
         servers.max(self.routes.drift())
+    }
+
+    pub fn unserved(&self) -> impl Iterator<Item = (ServiceKey, String)> {
+        self.servers.refused.list().chain(self.unrouted.list())
     }
 
     /// The first virtual server of a frontend. `None` if it needs none.
@@ -204,13 +222,14 @@ impl Frontends {
     /// A kernel without IPv6 or policy routing fails only the Services that need those.
     fn route_for(&mut self, plan: &Plan, frontend: Address, reach: Option<Reach>) -> Result<(), Error> {
         use libc::{EACCES, EAFNOSUPPORT, EINVAL, EOPNOTSUPP};
-        match self.route(frontend, reach) {
+        let refusal = match self.route(frontend, reach) {
             Err(error) if matches!(error.cause.raw_os_error(), Some(EACCES | EAFNOSUPPORT | EINVAL | EOPNOTSUPP)) => {
-                tracing::warn!("Service {}: {error}", plan.service);
-                Ok(())
+                Some(Unrouted::Refused(error.to_string()))
             }
-            outcome => outcome,
-        }
+            outcome => outcome.map(|()| None)?,
+        };
+        self.unrouted.set(frontend, &plan.service, refusal);
+        Ok(())
     }
 
     fn route(&mut self, frontend: Address, reach: Option<Reach>) -> Result<(), Error> {

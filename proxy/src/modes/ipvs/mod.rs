@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use portolan_common::config::ProxyConfig;
+use portolan_common::model::ServiceKey;
 
 use self::frontends::Frontends;
 use crate::error::Error;
@@ -21,6 +22,7 @@ use crate::kernel::ipvs::Kernel;
 use crate::kernel::routes::{FrontendRoutes, Owner};
 use crate::kernel::{Drift, ipvs_link, sysctl};
 use crate::modes::nftables::Nftables;
+use crate::modes::unserved::Unserved;
 use crate::modes::{Dataplane, periodic};
 use crate::plan::{Address, Change, Host, Plan, Plans};
 
@@ -39,6 +41,15 @@ pub(crate) struct Ipvs {
     strict_arp: bool,
     table: Nftables,
     frontends: Arc<Mutex<Frontends>>,
+    schedulers: Unserved<Address, UnusedScheduler>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+enum UnusedScheduler {
+    #[error("its scheduler is not used for {0}: {1}")]
+    Unusable(Address, String),
+    #[error("its scheduler is not used for {0}: nftables keeps one affinity entry for all its frontends")]
+    Overruled(Address),
 }
 
 impl Ipvs {
@@ -49,18 +60,16 @@ impl Ipvs {
         kernel.try_scheduler(scheduler).map_err(lacking(&format!("the IPVS scheduler ip_vs_{scheduler}")))?;
         let table = Nftables::with_ruleset(host, ruleset::chains)?;
         let frontends = periodic::every_second(Frontends::new(kernel, &config.ipvs)?, Frontends::maintain)?;
-        Ok(Self { strict_arp: config.ipvs.strict_arp, table, frontends })
+        Ok(Self { strict_arp: config.ipvs.strict_arp, table, frontends, schedulers: Unserved::default() })
     }
 
-    fn warn_about_scheduler(&self, plan: &Plan) {
-        if plan.scheduler.is_none() {
-            return;
-        }
-        let overruled =
-            || needs_shared_affinity(plan).then(|| "nftables keeps one affinity entry for all its frontends".into());
-        if let Some(fault) = self.frontends.lock().scheduler_fault(plan).or_else(overruled) {
-            tracing::warn!("Service {}: its scheduler is not used for {}: {fault}", plan.service, plan.address);
-        }
+    fn check_scheduler(&mut self, plan: &Plan) {
+        let overruled = plan.scheduler.is_some() && needs_shared_affinity(plan);
+        let fault = match self.frontends.lock().scheduler_fault(plan) {
+            Some(fault) => Some(UnusedScheduler::Unusable(plan.address, fault)),
+            None => overruled.then_some(UnusedScheduler::Overruled(plan.address)),
+        };
+        self.schedulers.set(plan.address, &plan.service, fault);
     }
 }
 
@@ -69,7 +78,8 @@ impl Dataplane for Ipvs {
         tune(self.strict_arp)?;
         let table_plans = plans.iter().map(|(address, plan)| (*address, for_table(plan))).collect();
         self.frontends.lock().full_sync(host, plans, || self.table.full_sync(host, &table_plans))?;
-        plans.values().for_each(|plan| self.warn_about_scheduler(plan));
+        self.schedulers.retain(|address| plans.contains_key(&address));
+        plans.values().for_each(|plan| self.check_scheduler(plan));
         Ok(())
     }
 
@@ -78,17 +88,16 @@ impl Dataplane for Ipvs {
         let table_changes: Vec<_> = changes.iter().map(convert).collect();
         self.frontends.lock().partial_sync(changes, || self.table.partial_sync(&table_changes))?;
         for Change { old, new } in changes {
-            let is_news = |new: &&Arc<Plan>| {
-                old.as_ref().is_none_or(|old| {
-                    old.scheduler != new.scheduler || needs_shared_affinity(old) != needs_shared_affinity(new)
-                })
-            };
-            new.iter().filter(is_news).for_each(|plan| self.warn_about_scheduler(plan));
+            match new {
+                Some(plan) => self.check_scheduler(plan),
+                None => old.iter().for_each(|plan| self.schedulers.remove(plan.address)),
+            }
         }
         Ok(())
     }
 
     fn drift(&mut self) -> Drift {
+        self.schedulers.log();
         self.table.drift().max(self.frontends.lock().drift())
     }
 
@@ -99,6 +108,10 @@ impl Dataplane for Ipvs {
             Some(at) => frontends.read_back(at),
             None => Ok(Some(in_table)),
         }
+    }
+
+    fn unserved(&self) -> Vec<(ServiceKey, String)> {
+        self.schedulers.list().chain(self.table.unserved()).chain(self.frontends.lock().unserved()).collect()
     }
 
     fn take_withdrawn(&mut self) -> Vec<Address> {

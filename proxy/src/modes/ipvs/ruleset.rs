@@ -83,3 +83,28 @@ fn to_dns<'a>(rules: &'a Rules<'_>) -> impl Iterator<Item = Rule> + 'a {
     addresses
         .map(|address| rules.rule().within(Field::Destination, address.ip.into()).port(address.protocol, address.port))
 }
+
+#[cfg(test)]
+mod tests {
+    use portolan_common::cache::View;
+    use portolan_common::config::ProxyConfig;
+    use portolan_lab::sealed;
+
+    use super::*;
+    use crate::modes::Dataplane;
+    use crate::modes::nftables::Nftables;
+    use crate::plan::Plans;
+
+    /// The rules need no IPVS in the kernel.
+    #[test]
+    fn nft_loads_what_it_lists_of_both_families_in_lab() {
+        sealed(|lab| {
+            let ranges = vec!["10.0.0.0/8".parse().expect("a range"), "fd00::/16".parse().expect("a range")];
+            let host = Host::new(&ProxyConfig::default(), &View::default(), Vec::new());
+            let host = Host { service_cidrs: ranges.clone(), masquerade_outside: ranges, ..host };
+            let load = || Nftables::with_ruleset(&host, chains)?.full_sync(&host, &Plans::default());
+            lab.gateway().enter(load).expect("the rules");
+            lab.gateway().expect_our_table_to_reload();
+        });
+    }
+}

@@ -10,6 +10,7 @@ use portolan_common::model::Protocol;
 use crate::error::Error;
 use crate::kernel::Drift;
 use crate::kernel::ipvs::{Kernel, Settings, Weight};
+use crate::modes::unserved::Unserved;
 use crate::plan::{Address, Backend, Plan};
 
 /// The least time from one round of the audit to the next.
@@ -19,11 +20,21 @@ const AUDIT_TIME: Duration = Duration::from_millis(2);
 
 pub(super) struct Servers {
     pub kernel: Kernel,
+    pub refused: Unserved<Address, Refused>,
     held: HashMap<Address, Server>,
     /// Those with a real server that goes once its connections have.
     draining: HashSet<Address>,
     to_audit: Vec<Address>,
     audit_began: Instant,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(super) enum Refused {
+    #[error("{0} is left out, because IPVS refuses it: {1}")]
+    Server(Address, String),
+    /// The first of them.
+    #[error("IPVS refuses the backend {0}: {1}")]
+    Backend(SocketAddr, String),
 }
 
 #[derive(Default)]
@@ -36,8 +47,8 @@ struct Server {
 
 impl Servers {
     pub fn new(kernel: Kernel) -> Self {
-        let (held, draining, to_audit) = Default::default();
-        Self { kernel, held, draining, to_audit, audit_began: Instant::now() }
+        let (refused, held, draining, to_audit) = Default::default();
+        Self { kernel, refused, held, draining, to_audit, audit_began: Instant::now() }
     }
 
     /// Forgets everything, and reads the virtual servers that are ours or that `is_claimed`.
@@ -95,7 +106,7 @@ impl Servers {
         if held.is_none_or(|server| server.settings != Some(settings)) {
             match self.kernel.put_server(at, settings, held.is_some()) {
                 Err(cause) if is_unsupported(&cause) => {
-                    tracing::warn!("Service {}: {at} is left out, because IPVS refuses it: {cause}", plan.service);
+                    self.refused.set(at, &plan.service, Some(Refused::Server(at, cause.to_string())));
                     return Ok(());
                 }
                 outcome => outcome.map_err(failed("write", at))?,
@@ -104,13 +115,13 @@ impl Servers {
         let server = self.held.entry(at).or_default();
         server.settings = Some(settings);
 
-        let mut reals = Vec::with_capacity(backends.len());
+        let (mut reals, mut refused) = (Vec::with_capacity(backends.len()), None);
         for real in backends.iter().map(|backend| backend.socket()) {
             let found = server.reals.binary_search_by_key(&real, |(address, _)| *address).ok();
             if found.is_none_or(|index| server.reals[index].1 != Some(Weight::Serving)) {
                 match self.kernel.put_real(at, real, Weight::Serving, found.is_some()) {
                     Err(cause) if is_unsupported(&cause) => {
-                        tracing::warn!("Service {}: IPVS refuses the backend {real}: {cause}", plan.service);
+                        refused.get_or_insert_with(|| Refused::Backend(real, cause.to_string()));
                         continue;
                     }
                     outcome => outcome.map_err(failed("add a backend to", at))?,
@@ -118,6 +129,7 @@ impl Servers {
             }
             reals.push((real, Some(Weight::Serving)));
         }
+        self.refused.set(at, &plan.service, refused);
 
         let serving = reals.len();
         for &(real, weight) in &server.reals {
@@ -144,6 +156,7 @@ impl Servers {
 
     pub fn delete(&mut self, at: Address) -> Result<(), Error> {
         self.draining.remove(&at);
+        self.refused.remove(at);
         match self.held.remove(&at) {
             Some(_) => self.kernel.delete_server(at).map_err(failed("delete", at)),
             None => Ok(()),

@@ -9,19 +9,21 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use portolan_common::model::Family;
+use portolan_common::model::{Family, ServiceKey};
 
-use self::layout::Layout;
+use self::layout::{Excess, Layout};
 use crate::error::Error;
 use crate::kernel::Drift;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::nftables::element::{Edit, Elements, Key, affinity_chain_seconds};
+use crate::kernel::nftables::inherited::boot_chain;
 use crate::kernel::nftables::monitor::{self, Monitor};
 use crate::kernel::nftables::read::{self, Found};
 use crate::kernel::nftables::rule::Chain;
 use crate::kernel::nftables::transaction::{self, BYTES_PER_EDIT, Transaction};
 use crate::kernel::nftables::{LAYOUT, TABLE, open};
 use crate::modes::Dataplane;
+use crate::modes::unserved::Unserved;
 use crate::plan::{Address, Change, Host, Plan, Plans};
 
 /// Makes the chains of a table, around the sets that [`Layout`] fills.
@@ -36,6 +38,7 @@ pub(crate) struct Nftables {
     /// A family gets a table only once it has a use for one.
     layouts: BTreeMap<Family, Layout>,
     withdrawn: Vec<Address>,
+    unserved: Unserved<Address, Excess>,
     /// Started only after the first load, which any listener makes half as slow again.
     monitor: Option<Monitor>,
     /// Whether someone else committed before the monitor started.
@@ -58,8 +61,8 @@ impl Nftables {
         trial.add_chains(ruleset(host, family));
         trial.add_chains(vec![ruleset::affinity_chain(family, 1)]);
         trial.check(&mut netlink)?;
-        let (host, layouts, withdrawn, monitor) = Default::default();
-        Ok(Self { netlink, room, ruleset, host, layouts, withdrawn, monitor, unobserved: false })
+        let (host, layouts, withdrawn, unserved, monitor) = Default::default();
+        Ok(Self { netlink, room, ruleset, host, layouts, withdrawn, unserved, monitor, unobserved: false })
     }
 
     fn full_sync_family(&mut self, host: &Host, family: Family, plans: &[&Arc<Plan>]) -> Result<(), Error> {
@@ -94,7 +97,8 @@ impl Nftables {
         plans: &[&Arc<Plan>],
     ) -> Result<(), Error> {
         let family = transaction.family();
-        let chains = (self.ruleset)(host, family);
+        let mut chains = (self.ruleset)(host, family);
+        chains.extend(boot_chain());
         let (layout, mut edits) = Layout::from_kernel(held, plans.iter().copied());
         transaction.add_table(LAYOUT, false);
         transaction.add_sets();
@@ -112,6 +116,7 @@ impl Nftables {
             _ => None,
         }));
         self.write(transaction, &edits)?;
+        plans.iter().for_each(|plan| self.unserved.set(plan.address, &plan.service, layout.excess(plan)));
         self.layouts.insert(family, layout);
         Ok(())
     }
@@ -139,6 +144,7 @@ impl Nftables {
 impl Dataplane for Nftables {
     fn full_sync(&mut self, host: &Host, plans: &Plans) -> Result<(), Error> {
         self.layouts.clear();
+        self.unserved.retain(|address| plans.contains_key(&address));
         self.host = Some(host.clone());
         let before = monitor::foreign_commits(&mut self.netlink);
         let outcomes = Family::ALL.map(|family| {
@@ -156,6 +162,7 @@ impl Dataplane for Nftables {
     }
 
     fn drift(&mut self) -> Drift {
+        self.unserved.log();
         let earlier = if std::mem::take(&mut self.unobserved) { Drift::Possible } else { Drift::None };
         self.monitor.as_mut().map_or(Drift::None, Monitor::drift).max(earlier)
     }
@@ -165,12 +172,15 @@ impl Dataplane for Nftables {
     }
 
     fn partial_sync(&mut self, changes: &[Change]) -> Result<(), Error> {
+        let gone = changes.iter().filter(|change| change.new.is_none()).flat_map(|change| &change.old);
+        gone.for_each(|plan| self.unserved.remove(plan.address));
         for family in Family::ALL {
             let of_family = |plan: &&Arc<Plan>| plan.family() == family;
             let old = changes.iter().filter_map(|change| change.old.as_ref()).filter(of_family);
             let new: Vec<_> = changes.iter().filter_map(|change| change.new.as_ref()).filter(of_family).collect();
             if let Some(layout) = self.layouts.get_mut(&family) {
-                let edits = layout.update(old.map(|plan| plan.address), new.into_iter());
+                let edits = layout.update(old.map(|plan| plan.address), new.iter().copied());
+                new.iter().for_each(|plan| self.unserved.set(plan.address, &plan.service, layout.excess(plan)));
                 if !edits.is_empty() {
                     self.write(Transaction::new(family, TABLE), &edits)?;
                 }
@@ -179,6 +189,10 @@ impl Dataplane for Nftables {
             }
         }
         Ok(())
+    }
+
+    fn unserved(&self) -> Vec<(ServiceKey, String)> {
+        self.unserved.list().collect()
     }
 
     fn take_withdrawn(&mut self) -> Vec<Address> {

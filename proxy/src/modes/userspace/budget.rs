@@ -26,8 +26,8 @@ pub(super) struct Shares {
     sockets: usize,
     /// Those of them that connections leave for new listeners.
     headroom: usize,
-    pub listeners: usize,
-    pub connections: usize,
+    listeners: usize,
+    connections: usize,
     pub sessions: usize,
     pub pipes: usize,
 }
@@ -42,11 +42,15 @@ impl Shares {
         let connections = ((sockets - headroom) / 2).min(config.max_connections as usize);
         Self { sockets, headroom, listeners: sockets - sockets / 8, connections, sessions, pipes }
     }
+
+    fn connections_beside(&self, listeners: usize) -> usize {
+        ((self.sockets - self.headroom).saturating_sub(listeners) / 2).min(self.connections)
+    }
 }
 
 pub(super) struct Budget {
+    shares: Shares,
     sockets: Arc<Semaphore>,
-    headroom: usize,
     listeners: Arc<Semaphore>,
     connections: Arc<Semaphore>,
 }
@@ -60,11 +64,17 @@ impl Budget {
     pub fn new(shares: &Shares) -> Self {
         let pool = |size| Arc::new(Semaphore::new(size));
         Self {
+            shares: *shares,
             sockets: pool(shares.sockets),
-            headroom: shares.headroom,
             listeners: pool(shares.listeners),
             connections: pool(shares.connections),
         }
+    }
+
+    /// How many listeners there are, and how many connections can be open beside them.
+    pub fn room(&self) -> (usize, usize) {
+        let listeners = self.shares.listeners - self.listeners.available_permits();
+        (listeners, self.shares.connections_beside(listeners))
     }
 
     pub fn listener(&self) -> Option<Permit> {
@@ -72,7 +82,7 @@ impl Budget {
     }
 
     pub fn connection(&self) -> Option<Permit> {
-        (self.sockets.available_permits() >= self.headroom + 2).then(|| self.take(&self.connections, 2))?
+        (self.sockets.available_permits() >= self.shares.headroom + 2).then(|| self.take(&self.connections, 2))?
     }
 
     fn take(&self, kind: &Arc<Semaphore>, descriptors: u32) -> Option<Permit> {
@@ -86,6 +96,16 @@ mod tests {
     use std::iter::from_fn;
 
     use super::*;
+
+    #[test]
+    fn the_room_that_is_promised_is_the_room_that_there_is() {
+        for (files, wanted, expected) in [(20_000, 0, 5933), (20_000, 10_000, 933), (4096, 10_000, 81)] {
+            let budget = Budget::new(&Shares::of(files, &UserspaceConfig::default()));
+            let listeners: Vec<_> = from_fn(|| budget.listener()).take(wanted).collect();
+            assert_eq!(budget.room(), (listeners.len(), expected));
+            assert_eq!(Vec::from_iter(from_fn(|| budget.connection())).len(), expected);
+        }
+    }
 
     #[test]
     fn connections_leave_room_for_listeners_and_all_leave_room_for_the_rest_of_the_daemon() {

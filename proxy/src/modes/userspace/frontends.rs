@@ -8,14 +8,16 @@ use std::time::{Duration, Instant};
 use arc_swap::ArcSwap;
 use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
-use portolan_common::model::{Protocol, TrafficPolicy};
+use portolan_common::model::{Protocol, ServiceKey, TrafficPolicy};
 
 use super::listener::{Listener, Role};
+use super::shortfall::{Shortfall, TURNED_AWAY, Trouble};
 use super::target::Target;
 use super::workers::Workers;
 use crate::error::Error;
 use crate::kernel::Drift;
 use crate::kernel::routes::{FrontendRoutes, HostAddresses, Owner, Reach};
+use crate::modes::unserved::Unserved;
 use crate::plan::{Address, Change, Frontend, FrontendKind, Host, LocalPods, Plan, Plans, merged};
 
 /// For this long after the start, what failed is tried again ten times a second.
@@ -34,8 +36,11 @@ pub(super) struct Frontends {
     addresses: HostAddresses,
     insiders: Arc<[IpNet]>,
     slots: HashMap<Address, Slot>,
-    /// The frontends to try again, each with what was last logged about it.
-    troubled: HashMap<Address, String>,
+    /// The frontends to try again.
+    troubled: Unserved<Address, Trouble>,
+    shortfalls: Unserved<Address, Shortfall>,
+    /// The room for connections that was last logged.
+    promised: Option<usize>,
     /// `None` until a frontend needs a route.
     routes: Option<FrontendRoutes>,
     /// Whether routes may be left from an earlier daemon or state.
@@ -52,22 +57,6 @@ struct Slot {
     shortfall: Option<Shortfall>,
 }
 
-/// What sockets cannot do for a frontend.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
-enum Shortfall {
-    #[error("its SCTP ports are not served, because userspace mode has no SCTP")]
-    Sctp,
-    #[error("{0} is left to the backend that has that very address")]
-    OwnBackend(Address),
-    #[error("despite externalTrafficPolicy: Local, its backends see the node as the client in userspace mode")]
-    HiddenClients,
-    #[error(
-        "despite externalTrafficPolicy: Local, its backends see the node as the client in userspace mode, and pods \
-         count as outside clients, since sockets cannot detect them by interface"
-    )]
-    HiddenClientsAndPods,
-}
-
 impl Frontends {
     pub fn new(workers: Workers, scope: Scope) -> Self {
         Self {
@@ -76,7 +65,9 @@ impl Frontends {
             addresses: HostAddresses::default(),
             insiders: Arc::default(),
             slots: HashMap::default(),
-            troubled: HashMap::default(),
+            troubled: Unserved::default(),
+            shortfalls: Unserved::default(),
+            promised: None,
             routes: None,
             unswept: true,
             failure: None,
@@ -101,15 +92,37 @@ impl Frontends {
         if self.started.elapsed() < EAGER_RETRIES {
             self.retry();
         }
+        self.log();
         self.routes.as_mut().map_or(Drift::None, FrontendRoutes::drift)
     }
 
     /// The backends that the frontend's sockets use now. `None` if it is not served.
     pub fn read_back(&self, frontend: Address) -> Option<Vec<SocketAddr>> {
-        let slot = self.slots.get(&frontend).filter(|_| !self.troubled.contains_key(&frontend))?;
+        let slot = self.slots.get(&frontend).filter(|_| !self.troubled.contains(frontend))?;
         let target = slot.target.load();
         let backends = target.plan.backends(target.frontend.policy).iter().map(|backend| backend.socket());
         (target.plan.refuses() || !slot.listeners.is_empty()).then(|| backends.collect())
+    }
+
+    pub fn unserved(&self) -> Vec<(ServiceKey, String)> {
+        let turned_away = self.workers.shared.turned_away.iter().map(|it| (it.key().clone(), TURNED_AWAY.into()));
+        self.troubled.list().chain(self.shortfalls.list()).chain(turned_away).collect()
+    }
+
+    fn log(&mut self) {
+        self.troubled.log();
+        self.shortfalls.log();
+        let (listeners, room) = self.workers.shared.budget.room();
+        let is_news = self.promised.is_none_or(|promised| promised.abs_diff(room) > promised / 4);
+        if is_news && self.host.is_some() && self.scope == Scope::Everything {
+            self.promised = Some(room);
+            tracing::info!(
+                "userspace mode may open {} files. Beside its {listeners} listeners, it has room for {room} TCP \
+                 connections and {} UDP sessions",
+                self.workers.files,
+                self.workers.shared.sessions.limit,
+            );
+        }
     }
 
     /// Follows the host's addresses, and tries again what failed.
@@ -126,7 +139,7 @@ impl Frontends {
     }
 
     fn retry(&mut self) {
-        for frontend in Vec::from_iter(self.troubled.keys().copied()) {
+        for frontend in Vec::from_iter(self.troubled.keys()) {
             self.settle(frontend);
         }
     }
@@ -157,16 +170,13 @@ impl Frontends {
         let staying: HashSet<_> = wanted.clone().map(|(_, frontend)| frontend.address).collect();
         let leaving: Vec<_> = old.filter(|frontend| !staying.contains(frontend)).collect();
         for frontend in &leaving {
-            self.troubled.remove(frontend);
+            self.troubled.remove(*frontend);
+            self.shortfalls.remove(*frontend);
             let listeners = self.slots.remove(frontend).into_iter().flat_map(|slot| slot.listeners);
             listeners.for_each(|listener| listener.close(&self.workers));
         }
-        let mut warned = HashSet::default();
         for (plan, frontend) in wanted {
-            // Once for a Service, and not for each of its frontends.
-            if let Some(shortfall) = self.retarget(plan, frontend).filter(|it| warned.insert((&plan.service, *it))) {
-                tracing::warn!("Service {}: {shortfall}", plan.service);
-            }
+            self.retarget(plan, frontend);
             self.settle(frontend.address);
         }
         // Last, so that a ClusterIP whose port changed keeps its route throughout.
@@ -187,8 +197,7 @@ impl Frontends {
         failure.map_or(Ok(()), Err)
     }
 
-    /// Gives a shortfall that the frontend did not have before.
-    fn retarget(&mut self, plan: &Arc<Plan>, frontend: Frontend) -> Option<Shortfall> {
+    fn retarget(&mut self, plan: &Arc<Plan>, frontend: Frontend) {
         let shortfall = self.shortfall(plan, frontend);
         let target = Arc::new(Target::new(plan.clone(), frontend, self.insiders.clone()));
         let slot = self.slots.entry(frontend.address).or_insert_with(|| Slot {
@@ -199,14 +208,14 @@ impl Frontends {
         if slot.target.swap(target.clone()).admitted != target.admitted {
             slot.listeners.iter().for_each(|listener| listener.admit(&target));
         }
-        let before = std::mem::replace(&mut slot.shortfall, shortfall);
-        shortfall.filter(|_| shortfall != before)
+        slot.shortfall = shortfall;
+        self.shortfalls.set(frontend.address, &plan.service, shortfall);
     }
 
     fn shortfall(&self, plan: &Plan, frontend: Frontend) -> Option<Shortfall> {
         let external = frontend.kind != FrontendKind::ClusterIp;
         if frontend.address.protocol == Protocol::Sctp {
-            Some(Shortfall::Sctp)
+            Some(if self.scope == Scope::Everything { Shortfall::Sctp } else { Shortfall::SctpOnLoopback })
         } else if external && plan.keeps(frontend.address.socket()) {
             Some(Shortfall::OwnBackend(frontend.address))
         } else if external && frontend.policy == TrafficPolicy::Local && self.scope == Scope::Everything {
@@ -220,26 +229,15 @@ impl Frontends {
     /// Opens and closes what the frontend's target asks for, and notes whether that worked.
     fn settle(&mut self, frontend: Address) {
         let Some(target) = self.slots.get(&frontend).map(|slot| slot.target.load_full()) else { return };
-        let service = &target.plan.service;
-        match self.try_settle(&target) {
-            Ok(()) if self.troubled.remove(&frontend).is_some() => {
-                tracing::info!("Service {service}: {frontend} is in order again");
-            }
-            Ok(()) => {}
-            Err(error) => {
-                let message = error.to_string();
-                if self.troubled.get(&frontend) != Some(&message) {
-                    tracing::warn!("Service {service}: {message}; trying again every second");
-                    self.troubled.insert(frontend, message);
-                }
-            }
-        }
+        let trouble = self.try_settle(&target).err();
+        self.troubled.set(frontend, &target.plan.service, trouble);
     }
 
-    fn try_settle(&mut self, target: &Target) -> Result<(), Error> {
+    fn try_settle(&mut self, target: &Target) -> Result<(), Trouble> {
         let address = target.frontend.address;
         let Some(slot) = self.slots.get_mut(&address) else { return Ok(()) };
-        let served = !matches!(slot.shortfall, Some(Shortfall::Sctp | Shortfall::OwnBackend(_)));
+        let served =
+            !matches!(slot.shortfall, Some(Shortfall::Sctp | Shortfall::SctpOnLoopback | Shortfall::OwnBackend(_)));
         let reach = self.addresses.reach(&target.frontend).filter(|reach| served || *reach == Reach::Address);
         let role = match (target.plan.refuses(), reach == Some(Reach::Port) && address.ip.is_ipv4()) {
             _ if !served => None,
@@ -260,7 +258,7 @@ impl Frontends {
             for at in wanted {
                 match Listener::open(at, role, &slot.target, &self.workers) {
                     Ok(listener) => slot.listeners.push(listener),
-                    Err(cause) => bound = Err(Error { action: format!("cannot listen on {at}"), cause }),
+                    Err(cause) => bound = Err(Trouble::listening(at, &cause)),
                 }
             }
         }
@@ -268,11 +266,11 @@ impl Frontends {
         // An external address that we cannot serve is better left to whoever else may.
         let reach = reach.filter(|reach| bound.is_ok() || *reach == Reach::Address);
         if let Err(cause) = self.route(address, reach) {
-            let action = format!("cannot route {address} to this host");
             if cause.raw_os_error() == Some(libc::EPERM) {
-                self.failure.get_or_insert_with(|| Error::when(format!("{action} without NET_ADMIN"))(cause.kind()));
+                let action = format!("cannot route {address} to this host without NET_ADMIN");
+                self.failure.get_or_insert_with(|| Error::when(action)(cause.kind()));
             }
-            return Err(Error { action, cause });
+            return Err(Trouble::Route(address, cause.to_string()));
         }
         bound
     }

@@ -44,8 +44,8 @@ pub(super) struct Listener {
 
 impl Listener {
     pub fn open(address: Address, role: Role, target: &Arc<ArcSwap<Target>>, workers: &Workers) -> io::Result<Self> {
-        let Workers { runtime, shared } = workers;
-        let permit = shared.budget.listener().ok_or_else(|| io::Error::other("the limit on open files is too low"))?;
+        let Workers { runtime, shared, .. } = workers;
+        let permit = shared.budget.listener().ok_or_else(|| io::Error::from_raw_os_error(libc::EMFILE))?;
         let _context = runtime.enter();
         let (socket, task): (Arc<dyn AsFd + Send + Sync>, _) = match (role, address.socket()) {
             (Role::Refuse, SocketAddr::V4(frontend)) => {

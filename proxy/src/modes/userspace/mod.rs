@@ -9,6 +9,7 @@ mod frontends;
 mod listener;
 mod refusal;
 mod relay;
+mod shortfall;
 mod target;
 mod tcp;
 mod udp;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use portolan_common::config::{ProxyConfig, UserspaceConfig};
+use portolan_common::model::ServiceKey;
 
 use crate::error::Error;
 use crate::kernel::Drift;
@@ -67,6 +69,10 @@ impl Dataplane for Userspace {
 
     fn read_back(&mut self, frontend: Address) -> Result<Option<Vec<SocketAddr>>, Error> {
         Ok(self.frontends.as_ref().and_then(|frontends| frontends.lock().read_back(frontend)))
+    }
+
+    fn unserved(&self) -> Vec<(ServiceKey, String)> {
+        self.frontends.as_ref().map_or_else(Vec::new, |frontends| frontends.lock().unserved())
     }
 }
 

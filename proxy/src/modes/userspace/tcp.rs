@@ -4,7 +4,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 use portolan_common::model::Protocol;
@@ -31,6 +31,7 @@ pub(super) async fn serve(listener: Arc<TcpListener>, target: Arc<ArcSwap<Target
                     continue;
                 }
                 None => {
+                    shared.turned_away.insert(target.load().plan.service.clone(), Instant::now());
                     reset_on_close(&client);
                     "too many are open: raise proxy.userspace.maxConnections, or the limit on open files".into()
                 }

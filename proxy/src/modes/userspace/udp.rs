@@ -31,7 +31,7 @@ thread_local! {
 pub(super) struct Sessions {
     sessions: DashMap<Key, Session, RandomState>,
     room: Arc<Semaphore>,
-    limit: usize,
+    pub limit: usize,
     idle_timeout: Duration,
     epoch: Instant,
     listeners: AtomicU64,

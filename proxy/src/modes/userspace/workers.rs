@@ -4,11 +4,12 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dashmap::DashSet;
+use dashmap::{DashMap, DashSet};
 use foldhash::fast::RandomState;
 use parking_lot::Mutex;
 use portolan_common::config::UserspaceConfig;
-use tokio::runtime::Runtime;
+use portolan_common::model::ServiceKey;
+use tokio::runtime::{Handle, Runtime};
 
 use super::affinity::Affinity;
 use super::budget::{self, Budget, Shares};
@@ -19,10 +20,16 @@ use crate::plan::Address;
 const MAX_THREADS: usize = 8;
 const EXPIRY_PERIOD: Duration = Duration::from_secs(1);
 const WARNING_PERIOD: Duration = Duration::from_secs(10);
+/// How long a Service counts as having a problem after one of its connections found no room.
+const TURNED_AWAY_FOR: Duration = Duration::from_secs(60);
 
 pub(super) struct Workers {
-    pub runtime: Runtime,
+    pub runtime: Handle,
     pub shared: Arc<Shared>,
+    /// The limit on open files.
+    pub files: usize,
+    /// `None` only while it is dropped.
+    threads: Option<Runtime>,
 }
 
 pub(super) struct Shared {
@@ -32,6 +39,8 @@ pub(super) struct Shared {
     pub affinity: Affinity,
     pub listening: DashSet<Address, RandomState>,
     pub connect_timeout: Duration,
+    /// When each Service last had a connection reset for want of room.
+    pub turned_away: DashMap<ServiceKey, Instant, RandomState>,
     pub overload: Throttle,
     pub failures: Throttle,
 }
@@ -47,18 +56,14 @@ impl Workers {
     pub fn start(config: &UserspaceConfig) -> io::Result<Self> {
         let files = budget::raise_file_limit()?;
         let shares = Shares::of(files, config);
-        let Shares { listeners, connections, sessions, .. } = shares;
-        tracing::info!(
-            "the userspace proxy may open {files} files, and allows {listeners} listeners, {connections} TCP \
-             connections and {sessions} UDP sessions"
-        );
         let shared = Arc::new(Shared {
             budget: Budget::new(&shares),
             pipes: Pipes::new(shares.pipes),
-            sessions: Sessions::new(sessions, config.udp_idle_timeout.0),
+            sessions: Sessions::new(shares.sessions, config.udp_idle_timeout.0),
             affinity: Affinity::default(),
             listening: DashSet::default(),
             connect_timeout: config.connect_timeout.0,
+            turned_away: DashMap::default(),
             overload: Throttle::default(),
             failures: Throttle::default(),
         });
@@ -66,7 +71,17 @@ impl Workers {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         let runtime = builder.worker_threads(threads).thread_name("proxy-relay").enable_all().build()?;
         runtime.spawn(expire(shared.clone()));
-        Ok(Self { runtime, shared })
+        Ok(Self { runtime: runtime.handle().clone(), shared, files, threads: Some(runtime) })
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        // The proxy thread waits until the sockets are closed. A proxy that never got to run is dropped by an async
+        // task, in which tokio panics rather than wait.
+        if let Some(threads) = self.threads.take().filter(|_| Handle::try_current().is_ok()) {
+            threads.shutdown_background();
+        }
     }
 }
 
@@ -75,6 +90,7 @@ async fn expire(shared: Arc<Shared>) {
         tokio::time::sleep(EXPIRY_PERIOD).await;
         shared.sessions.expire();
         shared.affinity.expire(Instant::now());
+        shared.turned_away.retain(|_, last| last.elapsed() < TURNED_AWAY_FOR);
     }
 }
 

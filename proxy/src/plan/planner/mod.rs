@@ -14,6 +14,9 @@ use smallvec::SmallVec;
 
 use crate::plan::{Address, Change, Frontend, FrontendKind, Plan, Plans, merged, topology};
 
+/// Of one update. `status` lists the rest.
+const CONFLICTS_LOGGED: usize = 10;
+
 #[derive(Default)]
 pub struct Planner {
     /// Whether `externalIPs` are left out. Such an address is never claimed, so it takes nothing from another Service.
@@ -28,6 +31,8 @@ pub struct Planner {
     /// Sorted, so the first one wins.
     claims: HashMap<Address, SmallVec<[Claim; 1]>>,
     plans: Plans,
+    /// How many this update has found.
+    new_conflicts: usize,
 }
 
 /// A ClusterIP beats an external address, which anyone who can write a Service may name. Then the older Service wins.
@@ -106,6 +111,9 @@ impl Planner {
             }
         }
         stale.extend(rivals);
+        if let more @ 1.. = std::mem::take(&mut self.new_conflicts).saturating_sub(CONFLICTS_LOGGED) {
+            tracing::warn!("{more} more addresses are left out for another Service: see `portolan status`");
+        }
 
         let mut changes = Vec::new();
         for service in stale.iter().filter_map(|key| view.service(key)).filter(|service| is_proxied(&service.spec)) {
@@ -159,7 +167,10 @@ impl Planner {
                 if let Some(loser) = claims.iter().rev().find(|claim| claim.service != claims[0].service) {
                     let loser = if claims[0].service == spec.key { &loser.service } else { &spec.key };
                     let (address, winner) = (frontend.address, &claims[0].service);
-                    tracing::warn!("Service {loser}: {address} is left out, because Service {winner} has it");
+                    self.new_conflicts += 1;
+                    if self.new_conflicts <= CONFLICTS_LOGGED {
+                        tracing::warn!("Service {loser}: {address} is left out, because Service {winner} has it");
+                    }
                 }
             } else {
                 claims.retain(|other| other.service != spec.key);

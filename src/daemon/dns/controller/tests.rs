@@ -31,7 +31,7 @@ struct Kernel {
 type SharedKernel = Arc<parking_lot::Mutex<Kernel>>;
 
 impl Bind for SharedKernel {
-    fn bind(&mut self, Wanted { config, binding, paths }: &Wanted) -> Bound {
+    fn bind(&mut self, Wanted { config, binding, paths, .. }: &Wanted) -> Bound {
         let kernel = &mut *self.lock();
         kernel.ways.extend(paths.iter().map(|path| path.way));
         (kernel.answering, kernel.binds, kernel.route_lost) = (binding.addresses.clone(), kernel.binds + 1, false);
@@ -46,6 +46,8 @@ impl Bind for SharedKernel {
     fn pause(&mut self) {
         self.lock().answering.clear();
     }
+
+    fn release(&mut self) {}
 }
 
 struct Node {
@@ -81,6 +83,8 @@ impl Node {
             config: node.config.subscribe(),
             binding: node.binding.subscribe(),
             proxy: Publisher::default().subscribe(),
+            leadership: Publisher::default().subscribe(),
+            stopping: Publisher::default().subscribe(),
             pods: node.pods.subscribe(),
             serving_pods: part::switch().0,
             policies: node.policies.subscribe(),

@@ -38,7 +38,8 @@ impl NodeHealth {
 
     fn health(&self, node_eligible: Option<bool>) -> Response {
         let proxy_is_healthy = self.proxy.read(ProxyState::is_healthy);
-        let healthy = self.is_alive();
+        // Only load balancers ask whether the node is eligible. No restart would give it rules.
+        let healthy = self.is_alive() && (node_eligible.is_none() || self.proxy.read(|proxy| proxy.takes_traffic));
         let now = Timestamp::now();
         let last_updated = self.proxy.read(|proxy| proxy.last_programmed).unwrap_or(now);
         let family = json!({ "lastUpdated": last_updated, "healthy": proxy_is_healthy });

@@ -1,6 +1,6 @@
 //! Serves each Service's `healthCheckNodePort`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use portolan_common::model::Family;
@@ -12,7 +12,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use super::verdict;
 use crate::daemon::listeners::{Listeners, Wildcard};
 use crate::daemon::serve::listener::{Listener, RETRY};
-use crate::daemon::state::{ProxyState, Subscriber};
+use crate::daemon::state::{ProxyState, Publisher, Subscriber, UnservedChecks};
 use crate::http::Response;
 
 struct Open {
@@ -21,17 +21,21 @@ struct Open {
 }
 
 /// Keeps a listener for each check in `wanted`, which changes only after the rules have.
-pub async fn serve(mut wanted: Subscriber<HealthChecks>, listeners: &Listeners, proxy: &Subscriber<ProxyState>) {
+pub async fn serve(
+    mut wanted: Subscriber<HealthChecks>,
+    listeners: &Listeners,
+    proxy: &Subscriber<ProxyState>,
+    unserved: &Publisher<UnservedChecks>,
+) {
     let mut servers = JoinSet::new();
     let mut open = BTreeMap::<SocketAddr, Open>::new();
-    let mut failing = BTreeSet::new();
     loop {
         let checks = wanted.latest();
         match by_address(&checks) {
             Err(error) => tracing::warn!("cannot list this host's addresses for health checks: {error}"),
             Ok(placed) => {
                 open.extract_if(.., |address, _| !placed.contains_key(address)).for_each(|(_, it)| it.server.abort());
-                failing.retain(|address| placed.contains_key(address));
+                let mut failing = Vec::new();
                 for (address, check) in placed {
                     if let Some(open) = open.get(&address) {
                         open.check.send_replace(check.clone());
@@ -43,13 +47,17 @@ pub async fn serve(mut wanted: Subscriber<HealthChecks>, listeners: &Listeners, 
                             let server = listener.serve(move |_| answer(&current.borrow(), &proxy));
                             open.insert(address, Open { check, server: servers.spawn(server) });
                         }
-                        Err(error) if failing.insert(address) => {
-                            let service = &check.service;
-                            tracing::warn!("Service {service}: cannot serve its health check on {address}: {error}");
+                        Err(error) => {
+                            let cause = format!("cannot serve its health check on {address}: {error}");
+                            failing.push((check.service.clone(), cause));
                         }
-                        Err(_) => {}
                     }
                 }
+                if let Some((service, cause)) = failing.iter().find(|it| !unserved.read(|old| old.0.contains(it))) {
+                    let others = (failing.len() > 1).then(|| format!(" (and {} more like it)", failing.len() - 1));
+                    tracing::warn!("Service {service}: {cause}{}", others.unwrap_or_default());
+                }
+                unserved.set(UnservedChecks(failing));
             }
         }
         while servers.try_join_next().is_some() {}

@@ -17,6 +17,17 @@ use crate::plan::{Address, Backend, FrontendKind, Plan};
 const MAX_BACKENDS: usize = 1 << MAX_SIZE_CLASS;
 const LISTS: [TrafficPolicy; 2] = [TrafficPolicy::Cluster, TrafficPolicy::Local];
 
+/// What a Service port loses to a limit of the layout.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(super) enum Excess {
+    #[error("{0} is left out: the limit is {limit} Service ports in each IP family", limit = Tag::MAX_PORTS)]
+    Ports(Address),
+    #[error("nftables uses only {MAX_BACKENDS} of the backends of {0}")]
+    Backends(Address),
+    #[error("clients can stick to only {limit} of the backends of {0}", limit = Tag::MEMBER)]
+    Members(Address),
+}
+
 /// What one family's table holds.
 #[derive(Default)]
 pub(super) struct Layout {
@@ -69,6 +80,19 @@ impl Layout {
         self.shares.contains_key(&key)
     }
 
+    /// For a plan that has been put in.
+    pub fn excess(&self, plan: &Plan) -> Option<Excess> {
+        let Some(port) = self.ports.get(&plan.address) else { return Some(Excess::Ports(plan.address)) };
+        let has_number = |backend: &Backend| port.members.binary_search_by_key(&backend.into(), |it| it.0).is_ok();
+        if plan.cluster.len().max(plan.local.len()) > MAX_BACKENDS {
+            Some(Excess::Backends(plan.address))
+        } else if plan.affinity.is_some() && !plan.cluster.iter().chain(&plan.local).all(has_number) {
+            Some(Excess::Members(plan.address))
+        } else {
+            None
+        }
+    }
+
     fn reconcile<'a>(&mut self, mut held: Elements, plans: impl Iterator<Item = &'a Arc<Plan>>) -> Vec<Edit> {
         // A tag that is on its way out stays taken until it is gone, or packets could reach another Service.
         let mut unclaimed: HashSet<Tag> = held.iter().filter_map(|(key, value)| frontend_tag(key, value)).collect();
@@ -80,11 +104,7 @@ impl Layout {
                 Some(Value::Tag(tag)) if tag.0 & Tag::EXTERNAL == 0 => unclaimed.take(&tag.port()),
                 _ => None,
             };
-            let Some(tag) = inherited.or_else(|| self.new_tag()) else {
-                let (service, address) = (&plan.service, plan.address);
-                tracing::error!("Service {service}: {address} is left out: the limit is {} ports", Tag::MAX_PORTS);
-                continue;
-            };
+            let Some(tag) = inherited.or_else(|| self.new_tag()) else { continue };
             let port = Port::new(plan.clone(), tag, &held);
             port.elements(|key, value| {
                 let shared_already = key.is_shared() && {
@@ -110,6 +130,9 @@ impl Layout {
 
     /// Goes round, so that the affinity entries of a deleted Service expire before its tag is used again.
     fn new_tag(&mut self) -> Option<Tag> {
+        if self.tags.len() >= Tag::MAX_PORTS as usize {
+            return None;
+        }
         (0..Tag::MAX_PORTS).find_map(|_| {
             self.last_number = self.last_number % Tag::MAX_PORTS + 1;
             Some(Tag::of_port(self.last_number)).filter(|tag| self.tags.insert(*tag))
@@ -144,9 +167,6 @@ impl Edit {
 
 impl Port {
     fn new(plan: Arc<Plan>, tag: Tag, held: &Elements) -> Self {
-        if plan.cluster.len().max(plan.local.len()) > MAX_BACKENDS {
-            tracing::warn!("Service {}: {} uses only {MAX_BACKENDS} of its backends", plan.service, plan.address);
-        }
         let slots = LISTS.map(|policy| {
             let occupant = |slot| match held.get(&Key::Slot(tag.list(policy), plan.address.protocol, slot)) {
                 Some(Value::Peer(peer)) => Some(*peer),

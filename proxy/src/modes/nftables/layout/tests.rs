@@ -121,3 +121,17 @@ fn a_new_backend_does_not_inherit_the_clients_of_the_one_that_it_replaces() {
     let members: Vec<_> = edits.into_iter().filter(|edit| matches!(edit.key(), Key::Member(..))).collect();
     assert!(matches!(members[..], [Edit::Add(..), Edit::Delete(_)]), "{members:?}");
 }
+
+#[test]
+fn what_is_past_a_limit_is_told() {
+    let excess = |plan: Arc<Plan>| Layout::from_kernel(Elements::default(), [&plan].into_iter()).0.excess(&plan);
+    let address = plan([], None).address;
+    assert_eq!(excess(plan(0..65_536, None)), None);
+    assert_eq!(excess(plan(0..65_537, None)), Some(Excess::Backends(address)));
+    assert_eq!(excess(plan(0..8191, Some(60))), None);
+    assert_eq!(excess(plan(0..8192, Some(60))), Some(Excess::Members(address)));
+
+    let mut full = Layout { tags: (1..=Tag::MAX_PORTS).map(Tag::of_port).collect(), ..Layout::default() };
+    assert_eq!(full.update([].into_iter(), [&plan([1], None)].into_iter()), []);
+    assert_eq!(full.excess(&plan([1], None)), Some(Excess::Ports(address)));
+}

@@ -1,13 +1,16 @@
 //! Several leaders on one state directory, with its real lock and socket. Their parts only note when they run.
 
+mod any_order;
+
 use std::collections::BTreeSet;
-use std::net::{Ipv4Addr, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use portolan_common::config::Mode;
 use tempfile::TempDir;
 
+use super::machine::{ASK_AGAIN, FIRST_PAUSE, GIVE_BACK_AFTER, RECLAIM_WITHIN, SPARES_KEPT, SPARES_KEPT_UNREADY};
 use super::*;
 use crate::admin::{self, Request};
 use crate::daemon::listeners::Wildcard;
@@ -15,7 +18,7 @@ use crate::daemon::part;
 use crate::daemon::state::Condition;
 
 /// Time for whatever waits for no timer, or only for the lock.
-const MOMENT: Duration = Duration::from_millis(100);
+const MOMENT: Duration = Duration::from_millis(150);
 const HOUR: Duration = Duration::from_secs(3600);
 const ANSWERING: [&str; 2] = ["dns", "http"];
 const WRITING: [&str; 4] = ["control", "events", "proxy", "state_file"];
@@ -35,15 +38,29 @@ struct Daemon {
 impl Daemon {
     /// Its proxy has not chosen a mode yet, and takes `stopping` to stop.
     fn launch(folder: &TempDir, stopping: Duration) -> Self {
+        Self::listening(folder, stopping, None)
+    }
+
+    /// Its DNS part listens on `address`, and notes that as if it were one more part.
+    fn listening(folder: &TempDir, stopping: Duration, address: Option<SocketAddr>) -> Self {
+        let listeners = Listeners::default();
         let (mut tasks, running) = (Tasks::new(), Arc::new(Mutex::new(BTreeSet::new())));
         let (to_leader, successors) = mpsc::channel(1);
         let mut part = |name: &'static str| {
             let (switch, mut switched) = part::switch();
             let (running, to_leader, socket) = (running.clone(), to_leader.clone(), folder.path().join(admin::SOCKET));
+            let listeners = listeners.clone();
             tasks.spawn(async move {
                 loop {
                     let work = async {
                         running.lock().insert(name);
+                        while let ("dns", Some(address)) = (name, address) {
+                            if let Ok(_listener) = listeners.tcp(address, Wildcard::OwnFamily) {
+                                running.lock().insert("listening");
+                                pending::<()>().await;
+                            }
+                            sleep(LOCK_POLL).await;
+                        }
                         if name == "control" {
                             let (mut stream, _) = admin::listen(&socket)?.accept().await?;
                             assert!(matches!(admin::read_request(&mut stream).await?, Request::TakeOver));
@@ -55,7 +72,7 @@ impl Daemon {
                     if name == "proxy" {
                         sleep(stopping).await;
                     }
-                    running.lock().remove(name);
+                    running.lock().retain(|part| *part != name && (name, *part) != ("dns", "listening"));
                 }
             });
             switch
@@ -71,7 +88,7 @@ impl Daemon {
         };
         let (readiness, state, proxy) = (Readiness::default(), Publisher::default(), Publisher::default());
         let (condition, leadership) = (readiness.register("the cache"), state.subscribe());
-        let (view, listeners) = (SharedView::default(), Listeners::default());
+        let view = SharedView::default();
         let handles = Handles {
             state_dir: StateDir::open(folder.path()).unwrap(),
             listeners: listeners.clone(),
@@ -101,6 +118,17 @@ impl Daemon {
     async fn become_ready(&self) {
         self.condition.met();
         self.publish_view().await;
+    }
+
+    fn work(&self) {
+        self.view.publish(std::iter::empty().collect());
+        self.proxy.update(|proxy| proxy.is_failing = false);
+        self.condition.met();
+    }
+
+    fn fail(&self) {
+        self.proxy.update(|proxy| proxy.is_failing = true);
+        self.condition.unmet("the kernel refuses");
     }
 
     #[track_caller]
@@ -188,9 +216,9 @@ async fn a_takeover_that_finds_no_control_socket_is_tried_again_every_second() {
     std::fs::rename(&socket, &aside).unwrap();
     let new = Daemon::able(&folder, Duration::ZERO).await;
     std::fs::rename(&aside, &socket).unwrap();
-    sleep(TAKE_OVER_RETRY / 2).await;
+    sleep(ASK_AGAIN / 2).await;
     old.expect(Leadership::Leading, &LEADING);
-    sleep(TAKE_OVER_RETRY / 2).await;
+    sleep(ASK_AGAIN / 2).await;
     new.expect(Leadership::Leading, &WRITING);
 }
 
@@ -212,4 +240,51 @@ async fn a_successor_gets_the_very_sockets_and_closes_those_that_it_does_not_cla
     assert!(TcpStream::connect(unclaimed).is_ok());
     sleep(SPARES_KEPT).await;
     assert!(TcpStream::connect(unclaimed).is_err() && TcpStream::connect(claimed).is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_successor_that_cannot_write_gives_the_lead_back_and_tries_ever_more_seldom() {
+    let folder = TempDir::new().unwrap();
+    let (old, new) = (Daemon::able(&folder, Duration::ZERO).await, Daemon::able(&folder, Duration::ZERO).await);
+    new.fail();
+    for pause in [FIRST_PAUSE, 2 * FIRST_PAUSE, 4 * FIRST_PAUSE] {
+        old.expect(Leadership::HandingOver, &ANSWERING);
+        sleep(GIVE_BACK_AFTER + MOMENT).await;
+        new.expect(Leadership::TakingOver, &[]);
+        sleep(pause - 4 * MOMENT).await;
+        old.expect(Leadership::Leading, &LEADING);
+        sleep(4 * MOMENT).await;
+    }
+    new.work();
+    sleep(MOMENT).await;
+    old.expect(Leadership::StandingBy, &[]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_successor_whose_predecessor_ends_answers_at_once_and_has_nobody_to_give_the_lead_to() {
+    let folder = TempDir::new().unwrap();
+    let old = Daemon::able(&folder, Duration::ZERO).await;
+    let _listener = old.listeners.tcp((Ipv4Addr::LOCALHOST, 0).into(), Wildcard::OwnFamily).unwrap();
+    let new = Daemon::able(&folder, Duration::ZERO).await;
+    new.fail();
+    drop(old);
+    sleep(MOMENT).await;
+    assert_eq!(new.listeners.count(), 1);
+    sleep(SPARES_KEPT_UNREADY).await;
+    new.expect(Leadership::Leading, &LEADING);
+    assert_eq!(new.listeners.count(), 0);
+}
+
+#[test]
+fn a_successor_is_overdue_only_while_it_does_not_serve() {
+    let (start, facts) =
+        (Instant::now(), Facts { can_take_over: true, has_view: true, is_ready: true, cannot_write: false });
+    let mut machine = Machine::new(start);
+    machine.handle(Event::Locked, start);
+    machine.handle(Event::SuccessorAsks, start);
+    let duties = machine.duties(facts, start);
+    assert_eq!((duties.successor_is_overdue, duties.until), (false, Some(start + OVERDUE_AFTER)));
+    assert!(machine.duties(facts, start + OVERDUE_AFTER).successor_is_overdue);
+    machine.handle(Event::SuccessorServes, start + HOUR);
+    assert!(!machine.duties(facts, start + HOUR).successor_is_overdue);
 }

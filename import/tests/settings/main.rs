@@ -1,13 +1,16 @@
 //! What single settings become, and what is said about those that cannot be carried over.
 #![allow(clippy::unwrap_used)]
 
+mod rewrites;
+mod upstreams;
+
 use portolan_common::config::Config;
 use portolan_import::{Fate, Imported, Input, import};
 use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, TestRng, TestRunner};
 use serde_json::{Value, json};
 
-const SAMPLE: &str = include_str!("../../tests/import/samples/Corefile");
+const SAMPLE: &str = include_str!("../../../tests/import/samples/Corefile");
 
 fn corefile(text: &str) -> Result<Imported, String> {
     import(Some(&Input::alone("Corefile", text)), None).map_err(|error| error.to_string())
@@ -27,6 +30,10 @@ fn kube_proxy(keys: &str) -> Result<Imported, String> {
 /// It goes through the YAML, which is all that the user gets.
 fn key(imported: &Imported, pointer: &str) -> Value {
     json!(Config::parse(&imported.yaml).unwrap()).pointer(pointer).unwrap().clone()
+}
+
+fn says(imported: &Imported, fate: Fate, words: &str) -> bool {
+    imported.notes.iter().any(|note| note.fate == fate && note.reason.contains(words))
 }
 
 fn lost_lines(imported: &Imported) -> Vec<u64> {
@@ -76,6 +83,20 @@ fn whatever_is_not_carried_over_is_named_with_its_line() {
         ["featureGates: {A: true}", "clusterCidr: 10.0.0.0/8", "hostnameOverride: a", "iptables: {masqueradeBit: 99}"]
     {
         assert_eq!(lost_lines(&kube_proxy(keys).unwrap()), [3], "{keys}");
+    }
+}
+
+#[test]
+fn differences_that_follow_from_what_a_corefile_leaves_out_are_noted() {
+    let kubernetes = "kubernetes cluster.local in-addr.arpa ip6.arpa { fallthrough }";
+    for (text, words) in [
+        (format!(". {{\n {kubernetes}\n forward 10.in-addr.arpa 192.0.2.1\n}}"), "that `kubernetes` answered first"),
+        (format!(". {{\n {kubernetes}\n forward svc.cluster.local 192.0.2.1\n}}"), "that `kubernetes` answered first"),
+        (format!(". {{\n {kubernetes}\n}}\nlocal {{\n forward . 192.0.2.1\n}}"), "it served no cluster domain"),
+        (format!(". {{\n {kubernetes}\n}}"), "addresses are shuffled"),
+        (". {\n template IN A test {\n match ^x\n fallthrough a.test\n}\n}".into(), "as with `fallthrough`"),
+    ] {
+        assert!(says(&corefile(&text).unwrap(), Fate::Changed, words), "{text}");
     }
 }
 

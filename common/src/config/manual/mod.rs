@@ -1,5 +1,7 @@
 //! Keeps the manual true: the schema and the reference are generated, and every example is read.
 
+mod chart;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -29,13 +31,6 @@ fn assert_current(path: &str, expected: &str) {
 #[test]
 fn the_schema_is_current() {
     assert_current("docs/config.schema.json", &Config::schema());
-}
-
-#[test]
-fn the_charts_list_of_restart_keys_is_current() {
-    let heading = "{{/* Generated from common/src/config. */}}\n{{- define \"portolan.config.restartKeys\" -}}";
-    let template = format!("{heading}\n{}\n{{{{- end -}}}}\n", Config::restart_keys().join(" "));
-    assert_current("deploy/chart/templates/_restart-keys.tpl", &template);
 }
 
 #[test]
