@@ -18,6 +18,8 @@ pub enum Edns {
     Works,
     #[default]
     Unknown,
+    /// A query without it did better once, which one lost datagram explains as well.
+    Doubted,
     FailsUntil(Instant),
 }
 
@@ -34,7 +36,10 @@ impl Edns {
 
     /// A query without EDNS was answered, after one with it was not.
     pub fn plain_did_better(&mut self, now: Instant) {
-        *self = if *self == Self::Works { Self::Unknown } else { Self::FailsUntil(now + PLAIN_PERIOD) };
+        *self = match self {
+            Self::Works | Self::Unknown => Self::Doubted,
+            Self::Doubted | Self::FailsUntil(_) => Self::FailsUntil(now + PLAIN_PERIOD),
+        };
     }
 }
 
@@ -48,13 +53,15 @@ mod tests {
 
     #[test]
     fn one_lost_datagram_does_not_end_edns_and_two_end_it_only_for_a_while() {
-        let (mut edns, now) = (Edns::Works, Instant::now());
-        assert_eq!(offers(edns, false, now), [true, true, false]);
-        edns.plain_did_better(now);
-        assert_eq!(offers(edns, false, now), [true, false, false]);
-        edns.plain_did_better(now);
-        assert_eq!(offers(edns, false, now), [false; 3]);
-        assert_eq!(offers(edns, true, now), [true; 3]);
-        assert_eq!(offers(edns, false, now + PLAIN_PERIOD), [true, false, false]);
+        let now = Instant::now();
+        assert_eq!(offers(Edns::Works, false, now), [true, true, false]);
+        for mut edns in [Edns::default(), Edns::Works] {
+            edns.plain_did_better(now);
+            assert_eq!(offers(edns, false, now), [true, false, false]);
+            edns.plain_did_better(now);
+            assert_eq!(offers(edns, false, now), [false; 3]);
+            assert_eq!(offers(edns, true, now), [true; 3]);
+            assert_eq!(offers(edns, false, now + PLAIN_PERIOD), [true, false, false]);
+        }
     }
 }

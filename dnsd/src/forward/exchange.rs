@@ -2,10 +2,14 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::future::{Either, select_ok};
 use portolan_common::config::{UpstreamAddress, UpstreamTransport};
 use rustls::ClientConfig;
+use tokio::time::timeout;
 
 use super::connection::Peer;
 use super::pool::Pool;
@@ -16,6 +20,21 @@ use crate::wire::{CLASS_IN, flag, opt_record};
 
 /// Small enough never to be fragmented.
 const UDP_SIZE: u16 = 1232;
+/// How long part of an answer is held back, for an upstream that may be silent to EDNS.
+const EDNS_PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct Reply {
+    pub message: Message,
+    /// Whether the query that brought it had EDNS.
+    pub with_edns: bool,
+}
+
+impl Reply {
+    fn is_whole(&self) -> bool {
+        let message = &self.message;
+        message.flags & flag::TRUNCATED == 0 && (message.has_all_answers || message.rcode().is_failure())
+    }
+}
 
 pub struct Exchange {
     udp: Option<SocketAddr>,
@@ -40,22 +59,44 @@ impl Exchange {
     }
 
     /// A reply to this very question, or one that names no question.
-    pub async fn ask(&self, key: &Key, with_edns: bool) -> io::Result<Message> {
+    pub async fn ask(&self, key: &Key, with_edns: bool) -> io::Result<Reply> {
         let mut partial = None;
         if let Some(address) = self.udp {
-            let reply = datagram::exchange(address, query(key, with_edns), |reply| read(key, reply)).await?;
-            if reply.flags & flag::TRUNCATED == 0 && (reply.has_all_answers || reply.rcode().is_failure()) {
+            let reply = over_udp(address, key, with_edns).await?;
+            if reply.is_whole() {
                 return Ok(reply);
             }
-            partial = Some(Box::new(reply)).filter(|reply| !reply.records.is_empty());
+            partial = Some(Box::new(reply)).filter(|reply| !reply.message.records.is_empty());
         }
         // Boxed, so that the many queries that wait on UDP do not each carry room for this.
-        let reply = Box::pin(self.pool.exchange(&query(key, with_edns))).await;
-        let reply =
-            reply.and_then(|reply| read(key, reply).ok_or_else(|| io::Error::other("it answers another question")));
+        let reply = Box::pin(self.with_more_room(key, with_edns)).await;
         // Where TCP is closed, part of an answer is better than none.
         reply.or_else(|error| partial.map(|partial| *partial).ok_or(error))
     }
+
+    /// We may have been wrong to leave EDNS out, and where TCP is closed, only EDNS brings a large answer.
+    async fn with_more_room(&self, key: &Key, with_edns: bool) -> io::Result<Reply> {
+        let over_tcp = self.over_tcp(key, with_edns);
+        let Some(address) = self.udp.filter(|_| !with_edns) else { return over_tcp.await };
+        let larger_datagram = async {
+            let reply = timeout(EDNS_PATIENCE, over_udp(address, key, true)).await??;
+            let is_answer = reply.is_whole() && !reply.message.rcode().is_failure();
+            is_answer.then_some(reply).ok_or_else(|| io::Error::other("its answer fits no datagram, and TCP failed"))
+        };
+        let ways = [Either::Left(pin!(over_tcp)), Either::Right(pin!(larger_datagram))];
+        select_ok(ways).await.map(|(reply, _)| reply)
+    }
+
+    async fn over_tcp(&self, key: &Key, with_edns: bool) -> io::Result<Reply> {
+        let reply = self.pool.exchange(&query(key, with_edns)).await?;
+        let message = read(key, reply).ok_or_else(|| io::Error::other("it answers another question"))?;
+        Ok(Reply { message, with_edns })
+    }
+}
+
+async fn over_udp(address: SocketAddr, key: &Key, with_edns: bool) -> io::Result<Reply> {
+    let message = datagram::exchange(address, query(key, with_edns), |reply| read(key, reply)).await?;
+    Ok(Reply { message, with_edns })
 }
 
 /// It has a random id, and nothing of the client's but the question and the DNSSEC flags.

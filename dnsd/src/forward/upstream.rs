@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::edns::{Attempt, Edns};
-use super::exchange::Exchange;
+use super::exchange::{Exchange, Reply};
 use super::{Entry, Key, Plan};
 use crate::Error;
 use crate::stats::{Counter, Health, Outcome, UpstreamStats};
@@ -147,14 +147,14 @@ impl Upstream {
 
     /// Asks with EDNS or without, and learns from the reply which the upstream takes.
     async fn negotiate(&self, key: &Key, attempt: Attempt) -> io::Result<Message> {
-        let mut with_edns = self.edns.lock().is_offered(attempt, key.dnssec_ok, Instant::now());
+        let mut offer = self.edns.lock().is_offered(attempt, key.dnssec_ok, Instant::now());
         let mut is_fallback = attempt != Attempt::First;
         loop {
-            let reply = self.exchange.ask(key, with_edns).await?;
+            let Reply { message: reply, with_edns } = self.exchange.ask(key, offer).await?;
             match reply.rcode() {
                 // Whether or not it echoes our OPT record, this is how a server from before EDNS turns it down.
                 Rcode::FORMERR | Rcode::NOTIMP | Rcode::BADVERS if with_edns => {
-                    (with_edns, is_fallback) = (false, true);
+                    (offer, is_fallback) = (false, true);
                     continue;
                 }
                 _ if with_edns && reply.opt.is_some() => *self.edns.lock() = Edns::Works,

@@ -84,7 +84,34 @@ fn an_upstream_that_drops_edns_is_soon_asked_without() {
     let upstream = Upstream::start(|query| query.edns.is_none().then(|| answer(query, [1], 60)).into_iter().collect());
     let dns = Fixture::start(json!({"upstreams": [upstream.address]}));
     (0..10).for_each(|number| assert_eq!(hosts(&dns.ask(&format!("n{number}.test"))), [1]));
-    assert_eq!(upstream.asked().iter().filter(|asked| asked.query.edns.is_some()).count(), 1);
+    assert_eq!(upstream.asked().iter().filter(|asked| asked.query.edns.is_some()).count(), 2);
+}
+
+#[test]
+fn lost_datagrams_cost_no_large_answer_where_tcp_is_closed() {
+    for lost in 1..=2 {
+        let (udp, tcp) = bind();
+        drop(tcp);
+        let dns = Fixture::start(json!({"upstreams": [udp.local_addr().unwrap()]}));
+        thread::spawn(move || {
+            let (mut buffer, mut to_lose) = ([0; 512], lost);
+            while let Ok((len, client)) = udp.recv_from(&mut buffer) {
+                let query = Message::from_vec(&buffer[..len]).unwrap();
+                if query.edns.is_some() && to_lose > 0 {
+                    to_lose -= 1;
+                    continue;
+                }
+                let is_large = query.queries[0].name.to_string().starts_with("large");
+                let reply = answer(&query, 1..=if is_large { 40 } else { 1 }, 60);
+                let reply = if is_large && query.edns.is_none() { reply.truncate() } else { reply };
+                udp.send_to(&reply.to_vec().unwrap(), client).unwrap();
+            }
+        });
+        (0..lost).for_each(|number| assert_eq!(hosts(&dns.ask(&format!("n{number}.test"))), [1]));
+        let client = dns.tcp();
+        write(&client, &query("large.test"));
+        assert_eq!(hosts(&read(&client).unwrap()).len(), 40, "after {lost} lost");
+    }
 }
 
 #[test]
