@@ -43,11 +43,13 @@ pub fn as_json(text: &str) -> Result<String, SyntaxError> {
     collect::<to_json::Line, _>(text, options)
 }
 
-fn collect<T: DeserializeOwned, C: Default + Extend<T>>(text: &str, options: Options) -> Result<C, SyntaxError> {
+fn collect<T: DeserializeOwned, C: Default + Extend<T>>(text: &str, mut options: Options) -> Result<C, SyntaxError> {
     if text.trim_start().starts_with("```") {
         let line = (1..).zip(text.lines()).find_map(|(number, line)| line.contains("```").then_some(number));
         return Err(SyntaxError { line, cause: "a Markdown code fence: remove the ``` lines".into() });
     }
+    // A parser that keeps comments limits how many may stand in a row.
+    options.emit_comments = false;
     serde_saphyr::from_str_multiple_with_options(text, options)
         .map_err(|error| SyntaxError { line: error.location().map(|at| at.line()), cause: cause(&error) })
 }

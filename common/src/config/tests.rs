@@ -20,6 +20,13 @@ fn yaml_and_json_read_alike() {
 }
 
 #[test]
+fn any_number_of_lines_may_be_commented_out() {
+    let lines = ["dns:\n", "  upstreams:\n", "  - 192.0.2.1\n", ""];
+    let commented = lines.join(&"  # - 192.0.2.2\n".repeat(500));
+    assert_eq!(Config::parse(&commented).unwrap(), Config::parse(&lines.concat()).unwrap());
+}
+
+#[test]
 fn the_defaults_survive_being_written_and_read() {
     assert_eq!(Config::parse(&serde_json::to_string(&Config::default()).unwrap()), Ok(Config::default()));
 }
