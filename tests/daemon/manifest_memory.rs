@@ -18,7 +18,13 @@ fn a_manifest_takes_a_small_multiple_of_its_size_or_is_refused() {
         let block = "    - a: 1\n".repeat(200_000);
         let levels: String =
             (1..6).map(|it| format!("a{it}: &a{it} [{}]\n", format!("*a{},", it - 1).repeat(9))).collect();
+        let list =
+            |kind, item: &str, count| format!(r#"{{"kind": "{kind}List", "items": [{}null]}}"#, item.repeat(count));
+        let policy =
+            format!(r#"{{"metadata": {{"name": "p"}}, "spec": {{"egress": [{}{{}}]}}}},"#, "{},".repeat(50_000));
         for (name, text) in [
+            ("dense-objects.json", list("Service", r#"{"metadata":{"name":"a"}},"#, 200_000)),
+            ("dense-values.json", list("NetworkPolicy", &policy, 30)),
             ("ignored.json", format!(r#"{{"items": [{ignored}, {}], "kind": "List"}}"#, service("json"))),
             ("ignored.yaml", format!("kind: List\nitems:\n- kind: Widget\n  data:\n{block}- {}\n", service("yaml"))),
             ("text.yaml", format!("a: &a {}\nb: [{}]\n", "x".repeat(200_000), "*a,".repeat(20_000))),
@@ -39,9 +45,15 @@ fn a_manifest_takes_a_small_multiple_of_its_size_or_is_refused() {
         let status = wait_for("its status", || Some(scene.status()).filter(|it| it.is_object()).ok_or("none"));
         assert_eq!(status["counts"]["services"], 3, "kube-dns, and one from each large file");
         let faults = status["data"]["faults"].as_array().unwrap();
-        assert_eq!(faults.len(), 2, "{faults:?}");
-        for (fault, name) in faults.iter().map(ToString::to_string).zip(["text.yaml", "values.yaml"]) {
-            assert!(fault.contains(name) && fault.contains("its aliases (`*name`) repeat too much"), "{fault}");
+        let refused = [
+            ("dense-objects.json", "more objects than the limit"),
+            ("dense-values.json", "more values than the limit"),
+            ("text.yaml", "its aliases (`*name`) repeat too much"),
+            ("values.yaml", "its aliases (`*name`) repeat too much"),
+        ];
+        assert_eq!(faults.len(), refused.len(), "{faults:?}");
+        for (fault, (name, cause)) in faults.iter().map(ToString::to_string).zip(refused) {
+            assert!(fault.contains(name) && fault.contains(cause), "{fault}");
         }
     });
 }

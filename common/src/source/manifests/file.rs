@@ -1,7 +1,6 @@
 //! The objects in one YAML or JSON text: several documents, lists, or the output of `kubectl get`.
 
-use std::io;
-
+use super::allowance::{Allowance, beyond_limit};
 use super::json::{self, Head};
 use crate::model::{Kind, NetworkPolicy, Object, Policy, PolicyKind};
 use crate::source::decode;
@@ -9,10 +8,6 @@ use crate::yaml;
 
 /// Of lists within lists.
 const MAX_NESTING: usize = 16;
-/// In one object of a kind that we use. The largest EndpointSlice that an API server takes has about a tenth of it.
-const MAX_VALUES: usize = 250_000;
-/// Each costs a hundred times the `{}` that it can be written as.
-const MAX_NAMELESS: usize = 1000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ManifestError {
@@ -39,12 +34,17 @@ impl Manifest {
     }
 }
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(super) struct Contents {
     pub manifest: Manifest,
     /// Of every kind.
     pub policies: Vec<Policy>,
-    nameless: usize,
+}
+
+struct Reader<'a> {
+    node_name: &'a str,
+    allowance: Allowance,
+    contents: Contents,
 }
 
 /// The items of a `ServiceList` and its like do not repeat their kind and group, so the list lends them.
@@ -57,35 +57,42 @@ struct Lent<'a> {
 
 impl Contents {
     pub fn parse(text: &str, node_name: &str) -> Result<Self, ManifestError> {
+        let reader = Reader { node_name, allowance: Allowance::of_file(text), contents: Self::default() };
         // JSON is YAML too, but is read much faster as it is, and may be several objects in a row.
         if json::is_valid(text) {
-            return Self::of_json(text, node_name);
+            return reader.read(text);
         }
         let json = yaml::as_json(text)
             .map_err(|error| ManifestError::Syntax { line: error.line.unwrap_or(1), cause: error.cause })?;
-        Self::of_json(&json, node_name)
+        reader.read(&json)
+    }
+}
+
+impl Reader<'_> {
+    fn read(mut self, json: &str) -> Result<Contents, ManifestError> {
+        json::documents(json).try_for_each(|document| self.add(document, Lent::default()))?;
+        Ok(self.contents)
     }
 
-    fn of_json(text: &str, node_name: &str) -> Result<Self, ManifestError> {
-        let mut contents = Self::default();
-        json::documents(text).try_for_each(|document| contents.add(document, Lent::default(), node_name))?;
-        Ok(contents)
+    fn for_decoding(&mut self, kind: &str, object: &str) -> Result<String, ManifestError> {
+        self.allowance.admit(kind, object)?;
+        Ok(json::without_repeated_keys(object))
     }
 
-    fn add(&mut self, value: &str, lent: Lent<'_>, node_name: &str) -> Result<(), ManifestError> {
+    fn add(&mut self, value: &str, lent: Lent<'_>) -> Result<(), ManifestError> {
         let nesting = lent.nesting + 1;
         if nesting > MAX_NESTING {
-            return Err(beyond_limit(format!("its lists are nested more than {MAX_NESTING} deep")));
+            return Err(beyond_limit(format!("its lists are nested more than {MAX_NESTING} deep")).into());
         }
         if value == "null" {
             return Ok(());
         }
         if value.starts_with('[') {
-            return json::items(value).try_for_each(|item| self.add(item, Lent { nesting, ..lent }, node_name));
+            return json::items(value).try_for_each(|item| self.add(item, Lent { nesting, ..lent }));
         }
         let head = Head::of(value);
         let Some(kind) = head.kind.as_deref().or(lent.kind) else {
-            self.manifest.strays += 1;
+            self.contents.manifest.strays += 1;
             return Ok(());
         };
         let group = head.api_version.as_deref().map_or(lent.group, |version| Some(version.split_once('/')?.0));
@@ -100,20 +107,17 @@ impl Contents {
         }
         if let Some(kind) = kind.strip_suffix("List") {
             let lent = Lent { kind: Some(kind).filter(|kind| !kind.is_empty()), group, nesting };
-            head.items.map_or(Ok(()), |items| self.add(items, lent, node_name))?;
+            head.items.map_or(Ok(()), |items| self.add(items, lent))?;
         } else if let Some(kind) = policy_kind(kind) {
-            let json = for_decoding(kind.name(), value)?;
-            let policy = decode::policy::decode(kind, &json).policy;
-            self.count_if_nameless(&policy.name)?;
-            self.policies.push(policy);
+            let json = self.for_decoding(kind.name(), value)?;
+            self.contents.policies.push(decode::policy::decode(kind, &json).policy);
             if kind == PolicyKind::Kubernetes {
-                self.manifest.network_policies.push(decode::policy::kubernetes::decode(&json));
+                self.contents.manifest.network_policies.push(decode::policy::kubernetes::decode(&json));
             }
         } else if let Some(kind) = Kind::ALL.into_iter().find(|known| known.name() == kind) {
-            let object =
-                decode::decode(kind, decode::Encoded::Json(&for_decoding(kind.name(), value)?), node_name).object;
-            self.count_if_nameless(&object.id.name)?;
-            self.manifest.objects.push(object);
+            let json = self.for_decoding(kind.name(), value)?;
+            let object = decode::decode(kind, decode::Encoded::Json(&json), self.node_name).object;
+            self.contents.manifest.objects.push(object);
         } else {
             // Passing over a slip in one of our kinds would take its object away in silence.
             let is_near = |name: &&str| strsim::osa_distance(&name.to_lowercase(), &kind.to_lowercase()) <= 1;
@@ -124,24 +128,4 @@ impl Contents {
         }
         Ok(())
     }
-
-    fn count_if_nameless(&mut self, name: &str) -> Result<(), ManifestError> {
-        self.nameless += usize::from(name.is_empty() || name.ends_with('/'));
-        if self.nameless > MAX_NAMELESS {
-            return Err(beyond_limit(format!("more than {MAX_NAMELESS} of its objects have no metadata.name")));
-        }
-        Ok(())
-    }
-}
-
-/// Decoding takes many times the memory of the text, so the size of one object is limited.
-fn for_decoding(kind: &str, object: &str) -> Result<String, ManifestError> {
-    if json::count_values(object) > MAX_VALUES {
-        return Err(beyond_limit(format!("one {kind} has more than the limit of {MAX_VALUES} values: split it")));
-    }
-    Ok(json::without_repeated_keys(object))
-}
-
-fn beyond_limit(cause: String) -> ManifestError {
-    io::Error::new(io::ErrorKind::InvalidData, cause).into()
 }

@@ -30,7 +30,7 @@ pub struct ManifestFolder(Arc<Folder>);
 struct Folder {
     path: PathBuf,
     node_name: String,
-    files: Mutex<BTreeMap<PathBuf, (Stamp, Contents)>>,
+    files: Mutex<BTreeMap<PathBuf, (Stamp, Arc<Contents>)>>,
     /// `None` until the files have been read.
     policies: watch::Sender<Option<Policies>>,
     last_read: Mutex<Option<Instant>>,
@@ -115,7 +115,7 @@ impl Folder {
         for (path, stamp) in listing {
             let contents = match old.remove(path) {
                 Some((known, contents)) if known == *stamp => contents,
-                last_good => self.read(path).unwrap_or_else(|error| {
+                last_good => self.read(path).map(Arc::new).unwrap_or_else(|error| {
                     self.fail(path, &error);
                     last_good.map(|(_, contents)| contents).unwrap_or_default()
                 }),
@@ -124,8 +124,8 @@ impl Folder {
         }
 
         let mut objects = BTreeMap::new();
-        for (path, (_, Contents { manifest, .. })) in &files {
-            for mut object in manifest.objects.iter().cloned() {
+        for (path, (_, contents)) in &files {
+            for mut object in contents.manifest.objects.iter().cloned() {
                 if objects.contains_key(&object.id) {
                     let twice = format!("it is defined more than once, and the last, in {path:?}, counts");
                     object.problems = object.problems.into_iter().chain([twice]).collect();

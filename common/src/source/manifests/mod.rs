@@ -1,5 +1,6 @@
 //! Kubernetes objects from files.
 
+mod allowance;
 mod file;
 mod folder;
 mod json;

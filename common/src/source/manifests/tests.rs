@@ -24,6 +24,12 @@ fn yaml_keys_and_scalars_of_any_type_pass() {
 }
 
 #[test]
+fn any_number_of_lines_may_be_commented_out() {
+    let lines = ["kind: NamespaceList\n", "items:\n", "- metadata:\n", "    name: a\n"];
+    assert_eq!(names(&lines.join(&"# - metadata: {name: b}\n".repeat(500))), ["a"]);
+}
+
+#[test]
 fn many_objects_may_share_one_anchor() {
     let service = |number| format!("- {{metadata: {{name: s{number}}}, spec: *spec}}\n");
     let services: String = (0..500).map(service).collect();
@@ -43,12 +49,23 @@ fn each_object_of_a_large_file_may_have_an_anchor_and_a_merge() {
 }
 
 #[test]
+fn the_tersest_useful_objects_are_within_the_limits_of_a_file_of_any_size() {
+    let service = r#"{"metadata":{"name":"a"},"spec":{"clusterIP":"10.0.0.1","ports":[{"port":80}]}},"#;
+    let endpoints = format!(r#"{{"subsets":[{{"addresses":[{}{{}}]}}]}},"#, r#"{"ip":"10.0.0.1"},"#.repeat(1000));
+    for (kind, item, count) in [("Service", service, 60_000), ("Endpoints", &endpoints, 300)] {
+        assert_eq!(names(&format!(r#"{{"kind":"{kind}List","items":[{}null]}}"#, item.repeat(count))).len(), count);
+    }
+}
+
+#[test]
 fn each_limit_is_named_and_holds_only_for_what_is_used() {
     let wide = |kind| format!(r#"{{"kind": "{kind}", "spec": {{"ports": [{}0]}}}}"#, "0,".repeat(250_000));
     for kind in ["Service", "NetworkPolicy"] {
         assert_eq!(refusal(&wide(kind)), format!("one {kind} has more than the limit of 250000 values: split it"));
-        let nameless = format!(r#"{{"kind": "{kind}List", "items": [{}{{}}]}}"#, "{},".repeat(1000));
-        assert_eq!(refusal(&nameless), "more than 1000 of its objects have no metadata.name");
+        let list = |item: &str, count| format!(r#"{{"kind": "{kind}List", "items": [{}null]}}"#, item.repeat(count));
+        let dense = format!(r#"{{"spec": {{"other": [{}0]}}}},"#, "0,".repeat(200_000));
+        assert!(refusal(&list(&dense, 5)).starts_with("it has more values than the limit for a file of its size"));
+        assert!(refusal(&list("{},", 22_000)).starts_with("it has more objects than the limit for a file of its size"));
     }
     assert!(names(&wide("Pod")).is_empty());
     let note = r#",\""#.repeat(600_000);
