@@ -57,6 +57,10 @@ impl Dns<'_> {
         };
         let differences = [
             (leaves(server, &to), "the new name is looked up as a client's would be, and not in this block"),
+            (
+                kind == "regex" && matches!(&from, Matcher::Search(search) if search.doubles_the_final_dot(&to)),
+                "a name that it matches may now resolve. CoreDNS failed it, since the new name had two dots in a row",
+            ),
             (goes_on, "the first rewrite that matches is the only one"),
             (kind == "substring", "only the first occurrence is replaced"),
             (

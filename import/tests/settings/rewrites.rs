@@ -72,6 +72,20 @@ fn a_pattern_that_never_matched_does_not_start_to() {
     }
 }
 
+#[test]
+fn a_rule_that_gave_no_valid_name_is_noted() {
+    for (rule, is_noted) in [
+        (r"^old\.(.*) new.{1}", true),
+        (r"^(.*)\.old\.(test\.)$ {1}.{2}.", true),
+        (r"^old\.(.*)\.$ new.{1}", false),
+        (r"^(.*)\.old\.(test) {1}.{2}", false),
+        (r"^old\.(.*) new.{1}test", false),
+    ] {
+        let imported = plugin(&format!("rewrite name regex {rule} answer auto"));
+        assert_eq!(says(&imported, Fate::Changed, "two dots in a row"), is_noted, "{rule}");
+    }
+}
+
 /// Unless a note says otherwise, a name in the zone gets what a search for the pattern gives. Others never change.
 #[test]
 fn any_pattern_gives_the_same_names_in_its_zone_and_no_others() {

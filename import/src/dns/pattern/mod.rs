@@ -43,6 +43,11 @@ impl Search {
         self.whole.regex().is_match(&format!("{zone}.")) || narrow::may_end_with(&self.steps, &format!(".{zone}."))
     }
 
+    /// Whether `to` puts a dot behind a group that holds the name's final one. CoreDNS ends every `to` with a dot.
+    pub fn doubles_the_final_dot(&self, to: &str) -> bool {
+        self.steps.last_groups().any(|number| format!("{to}.").contains(&format!("{{{number}}}.")))
+    }
+
     /// The pattern for the names below a zone alone.
     pub fn below(&self, zone: &Zone) -> Narrowed {
         let end = format!(".{zone}.");

@@ -11,6 +11,8 @@ const MAX_STEPS: usize = 256;
 pub struct Steps {
     pub text: String,
     pub list: Vec<Step>,
+    /// The number of each group that captures, and where it is in the text.
+    groups: Vec<(u32, Range<usize>)>,
 }
 
 pub struct Step {
@@ -41,7 +43,7 @@ pub enum Kind {
 impl Steps {
     pub fn of(text: &str) -> Result<Self, String> {
         let tree = ast::parse::Parser::new().parse(text).map_err(|error| format!("{text:?}: {}", error.kind()))?;
-        let mut steps = Self { text: text.into(), list: Vec::new() };
+        let mut steps = Self { text: text.into(), list: Vec::new(), groups: Vec::new() };
         steps.add(&tree);
         // A flag changes what the steps after it mean. Ours always ignore case.
         if steps.list.len() > MAX_STEPS || has_flags(&text.replace("(?i)", "").replace("(?i:", "(?:")) {
@@ -55,7 +57,10 @@ impl Steps {
             _ if self.list.len() > MAX_STEPS => return,
             Ast::Empty(_) | Ast::Flags(_) => return,
             Ast::Concat(concat) => return concat.asts.iter().for_each(|part| self.add(part)),
-            Ast::Group(group) => return self.add(&group.ast),
+            Ast::Group(group) => {
+                self.groups.extend(group.capture_index().map(|number| (number, span(tree))));
+                return self.add(&group.ast);
+            }
             Ast::Assertion(assertion) => match assertion.kind {
                 AssertionKind::StartLine | AssertionKind::StartText => Some(Kind::Start),
                 AssertionKind::EndLine | AssertionKind::EndText => Some(Kind::End),
@@ -108,6 +113,13 @@ impl Steps {
 
     fn is_wildcard(&self, step: &Step) -> bool {
         matches!(&step.kind, Kind::Run { class, .. } if self.text[class.clone()] == *".")
+    }
+
+    /// The groups that hold the last character, if the text is matched against a whole name.
+    pub fn last_groups(&self) -> impl Iterator<Item = u32> {
+        let last = self.list.iter().rfind(|step| !matches!(step.kind, Kind::End));
+        let holds_last = move |span: &Range<usize>| last.is_some_and(|step| span.contains(&step.span.start));
+        self.groups.iter().filter(move |(_, span)| holds_last(span)).map(|(number, _)| *number)
     }
 
     pub fn closes_with_text(&self) -> bool {
