@@ -19,7 +19,7 @@ use super::renewal::Renewal;
 use crate::admin::report::{DnsPath, Way};
 use crate::daemon::listeners::{Entry, Listeners, Wildcard};
 
-/// Where we listen, behind a translation, if a daemon of the host holds the DNS port on every address.
+/// Where we listen, behind a translation, if another program holds the DNS port on the address.
 const SPARE_PORT: u16 = 10253;
 
 pub struct Frontends {
