@@ -36,7 +36,7 @@ pub struct Engine {
     unfinished: watch::Sender<()>,
 }
 
-/// Held for each query that has to wait, until its reply is sent.
+/// Held for each query that has to wait, and for the first of a TCP connection, until its reply is sent.
 pub type Unfinished = watch::Receiver<()>;
 
 impl Engine {

@@ -119,7 +119,7 @@ impl Server {
         Ok(Serving { _udp, tcp: tcp.abort_handle() })
     }
 
-    /// Waits for a moment at which no query waits for its answer.
+    /// Waits for a moment at which no query waits for its answer, and no new TCP connection for its first query.
     pub async fn finished(&self) {
         self.engine.finished().await;
     }

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::connections::{Connections, Seat};
 use crate::access::Client;
 use crate::answer::Waited;
-use crate::engine::Engine;
+use crate::engine::{Engine, Unfinished};
 use crate::wire::{MAX_QUERY, framing};
 use crate::{Audience, Transport};
 
@@ -36,6 +36,7 @@ pub async fn serve(engine: Arc<Engine>, connections: Arc<Connections>, listener:
             tokio::time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
+        let first_query = engine.unfinished();
         let (settings, counters) = (engine.settings.load(), engine.slow_counters());
         if !settings.access.admits(address.ip(), audience, &engine.view.load()) {
             counters.turned_away(address.ip());
@@ -43,8 +44,13 @@ pub async fn serve(engine: Arc<Engine>, connections: Arc<Connections>, listener:
         }
         connections.make_room(settings.max_tcp_connections, || counters.tcp_evictions.add());
         let (seat, evicted) = connections.seat();
-        let conversation =
-            converse(engine.clone(), stream, Client { address, transport: Transport::Tcp, audience }, seat);
+        let conversation = converse(
+            engine.clone(),
+            stream,
+            Client { address, transport: Transport::Tcp, audience },
+            seat,
+            first_query,
+        );
         tokio::spawn(async {
             tokio::select! {
                 biased;
@@ -55,7 +61,15 @@ pub async fn serve(engine: Arc<Engine>, connections: Arc<Connections>, listener:
     }
 }
 
-async fn converse(engine: Arc<Engine>, mut stream: TcpStream, client: Client, mut seat: Seat) -> io::Result<()> {
+/// A client connects in order to ask, so its first query counts as unfinished before it has arrived.
+async fn converse(
+    engine: Arc<Engine>,
+    mut stream: TcpStream,
+    client: Client,
+    mut seat: Seat,
+    first_query: Unfinished,
+) -> io::Result<()> {
+    let mut first_query = Some(first_query);
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_notsent_lowat(MAX_UNSENT)?;
     let (reader, mut writer) = stream.split();
@@ -76,9 +90,9 @@ async fn converse(engine: Arc<Engine>, mut stream: TcpStream, client: Client, mu
                 seat.mark_active();
                 let started = Instant::now();
                 match engine.answer(&packet, client, &Waited::default()) {
-                    Ok(reply) => (reply.inspect(|_| engine.slow_counters().durations.observe(started.elapsed())), None),
+                    Ok(reply) => (reply.inspect(|_| engine.slow_counters().durations.observe(started.elapsed())), first_query.take()),
                     Err(need) => {
-                        let unfinished = engine.unfinished();
+                        let unfinished = first_query.take().unwrap_or_else(|| engine.unfinished());
                         let later = engine.forwarding.spawn(engine.clone().answer_later(packet.to_vec(), client, need));
                         waiting.push(async { (later.await.ok().flatten(), Some(unfinished)) });
                         continue;

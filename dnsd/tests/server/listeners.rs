@@ -2,6 +2,7 @@ use std::io::Write;
 use std::net::{Shutdown, TcpListener, UdpSocket};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use hickory_proto::op::{Message, ResponseCode};
 use hickory_proto::rr::rdata::TXT;
 use hickory_proto::rr::{RData, Record, RecordType};
@@ -174,4 +175,16 @@ fn a_file_that_hangs_holds_up_no_external_name() {
     // This returns once the server has opened the other end, which it then reads for as long as ours is open.
     let _writer = std::fs::File::options().write(true).open(&path).unwrap();
     assert_eq!(hosts(&dns.ask("a.test")), [1]);
+}
+
+#[tokio::test]
+async fn the_server_is_not_finished_before_a_new_connection_has_had_its_first_answer() {
+    let dns = Fixture::start(json!({}));
+    let stream = dns.tcp();
+    wait_until("it to be accepted", || dns.server.stats().tcp_connections == 1);
+    assert!(dns.server.finished().now_or_never().is_none());
+    write(&stream, &query(WEB));
+    dns.server.finished().await;
+    drop(dns);
+    assert_eq!(read(&stream).unwrap().answers.len(), 1);
 }
