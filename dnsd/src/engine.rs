@@ -32,6 +32,8 @@ pub struct Engine {
     /// The thread on which queries wait and upstreams are asked.
     pub forwarding: Handle,
     pub held: Arc<Semaphore>,
+    /// Whether UDP threads may take more queries. Each holds it from reading a batch until it has sent the replies.
+    pub may_read: parking_lot::RwLock<bool>,
     next_counters: AtomicUsize,
     unfinished: watch::Sender<()>,
 }
@@ -46,6 +48,7 @@ impl Engine {
             view,
             counters: std::iter::repeat_with(Counters::default).take(COUNTER_SETS).collect(),
             forwarding,
+            may_read: true.into(),
             next_counters: AtomicUsize::new(0),
             held: Arc::new(Semaphore::new(MAX_HELD)),
             unfinished: watch::Sender::default(),

@@ -124,6 +124,14 @@ impl Server {
         self.engine.finished().await;
     }
 
+    /// Leaves all further datagrams to whoever shares the sockets. Blocks until the replies to those already read are
+    /// sent or deferred, and gives up after `patience` if a thread is stuck.
+    pub fn stop_reading(&self, patience: std::time::Duration) {
+        if let Some(mut may_read) = self.engine.may_read.try_write_for(patience) {
+            *may_read = false;
+        }
+    }
+
     /// False if a thread is stuck or dead.
     pub fn is_alive(&self) -> bool {
         self.liveness.is_alive(Instant::now())

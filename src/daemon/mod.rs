@@ -26,6 +26,7 @@ use portolan_common::source::Source;
 use portolan_dnsd::Server;
 use portolan_proxy::Leftovers;
 use tokio::net::UnixListener;
+use tokio::time::{Instant, timeout_at};
 
 use self::config_reload::ConfigFile;
 use self::gather::{Inspector, Lookout, StatusSources};
@@ -36,6 +37,8 @@ use self::state_dir::StateDir;
 
 /// Longer than a query waits for its upstreams.
 const DRAIN: Duration = Duration::from_millis(3500);
+/// How long an exit waits for the DNS threads to send the replies that they are working on.
+const LAST_BATCH: Duration = Duration::from_millis(500);
 
 pub struct Setup {
     pub config: Config,
@@ -235,10 +238,16 @@ impl Daemon {
             outcome = failure => outcome,
         };
         self.stopping.set(Stopping(true));
-        if let Some(dns) = self.dns.filter(|_| outcome.is_ok()) {
-            let _ = tokio::time::timeout(DRAIN, dns.finished()).await;
+        let (dns, deadline) = (self.dns.filter(|_| outcome.is_ok()), Instant::now() + DRAIN);
+        if let Some(dns) = &dns {
+            let _ = timeout_at(deadline, dns.finished()).await;
         }
         self.state_file.off().await;
+        // A DNS pod's sockets are served to the last, and a query that we have read is one that no successor gets.
+        if let Some(dns) = &dns {
+            dns.stop_reading(LAST_BATCH);
+            let _ = timeout_at(deadline, dns.finished()).await;
+        }
         outcome
     }
 }

@@ -81,9 +81,14 @@ impl Worker {
         let (mut batch, mut shuffler, waited) = (Batch::new(), Shuffler::default(), Waited::default());
         let counters = self.engine.counters_for_a_thread();
         while !self.stopped.load(Relaxed) {
+            let may_read = self.engine.may_read.read();
+            if !*may_read {
+                break;
+            }
             let count = match batch.receive(&self.socket) {
                 Ok(count) => count,
                 Err(error) if is_passing(&error) => {
+                    drop(may_read);
                     pulse.waiting();
                     self.wait();
                     continue;
