@@ -139,3 +139,21 @@ tests:
       - eval_time: 26m
         expr: count by (alertname) (ALERTS{alertstate="firing"})
         exp_samples: [{labels: '{alertname="PortolanNotFullyServed"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="portolan",instance="a"}', values: 1x50}
+      - {series: 'portolan_ejected_backends{job="portolan",instance="a"}', values: 0x9 1x30}
+    promql_expr_test:
+      - {eval_time: 15m, expr: 'ALERTS{alertstate="firing"}'}
+      - eval_time: 21m
+        expr: count by (alertname) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{alertname="PortolanBackendsEjected"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="portolan",instance="a"}', values: 1x50}
+      - {series: 'portolan_failover_impaired{job="portolan",instance="a"}', values: 0x9 1x30}
+    promql_expr_test:
+      - {eval_time: 20m, expr: 'ALERTS{alertstate="firing"}'}
+      - eval_time: 26m
+        expr: count by (alertname) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{alertname="PortolanFailoverImpaired"}', value: 1}]

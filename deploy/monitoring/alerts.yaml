@@ -74,6 +74,18 @@ groups:
         labels: {severity: info}
         annotations:
           summary: A node does not serve some object in full. `portolan status` there names it and the cause.
+      - alert: PortolanBackendsEjected
+        expr: max by (job) (portolan_ejected_backends) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A ready backend has failed its connections for longer than Kubernetes takes to notice. `portolan status` or the Events name it.
+      - alert: PortolanFailoverImpaired
+        expr: portolan_failover_impaired == 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: A node cannot do all that it should about dead backends. `portolan status` there says why.
       - alert: PortolanDnsFailing
         expr: >-
           sum by (job, instance) (rate(portolan_dns_queries_total{result="SERVFAIL"}[5m]))

@@ -3,6 +3,7 @@
 
 mod dns_intercept;
 mod error;
+mod failover;
 mod health_checks;
 pub mod inspect;
 mod kernel;
@@ -16,12 +17,14 @@ pub use dns_intercept::lease::Lease;
 pub use dns_intercept::table::{Detour, Diversion};
 pub use dns_intercept::{DnsAddresses, forget_flows_to};
 pub use error::Error;
+pub use failover::FailoverReport;
 pub use health_checks::{HealthCheck, HealthChecks};
 pub use inspect::explain;
 pub use kernel::Drift;
 pub use kernel::nftables::has_rules;
 pub use kube_proxy::{Progress, can_keep_mark_chain, keep_mark_chain, remove_kube_proxy};
 pub use node::{clean_up, hand_back, prepare};
+pub use plan::failover::Ejection;
 pub use plan::planner::Planner;
 pub use proxy::{Leftovers, Proxy};
 

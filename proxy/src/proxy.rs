@@ -1,14 +1,17 @@
 //! The proxy as the daemon drives it: views in, and the kernel kept in step.
 
+use std::time::Instant;
+
 use portolan_common::cache::View;
 use portolan_common::config::{Mode, ProxyConfig};
 use portolan_common::model::{Service, ServiceKey};
 
 use crate::error::Error;
+use crate::failover::{FailoverReport, Readings};
 use crate::health_checks::{HealthCheckIndex, HealthChecks};
 use crate::inspect::explain::{self, PortReport};
 use crate::kernel::Drift;
-use crate::kernel::conntrack::{self, Cleaner};
+use crate::kernel::conntrack::{self, Cleaner, StuckConnections};
 use crate::kernel::nftables::inherited::InheritedRules;
 use crate::modes::userspace::Userspace;
 use crate::modes::{self, Dataplane, Flows, Started};
@@ -30,12 +33,15 @@ pub struct Proxy {
     fell_back: Option<String>,
     /// The mode's own, and beside a kernel mode a second one for NodePorts on loopback.
     dataplanes: Vec<Box<dyn Dataplane>>,
-    cleaner: Option<Cleaner>,
+    /// Only the kernel modes have flows in conntrack.
+    conntrack: Option<(Cleaner, StuckConnections)>,
+    readings: Readings,
     planner: Planner,
     health_checks: HealthCheckIndex,
     /// That of the last full sync. `None` at first and after a failure, when the kernel has to be read.
     host: Option<Host>,
     leftovers: Leftovers,
+    has_tuned: bool,
     has_worked: bool,
     /// The view is from the state file, and the kernel has rules that may be newer.
     deferring: bool,
@@ -47,21 +53,24 @@ impl Proxy {
     pub fn start(config: &ProxyConfig, leftovers: Leftovers) -> Result<Self, Error> {
         let Started { mode, dataplane, fell_back } =
             modes::start(config, &Host::new(config, &View::default(), Vec::new()))?;
-        let (mut dataplanes, mut cleaner) = (vec![dataplane], None);
+        let (mut dataplanes, mut conntrack) = (vec![dataplane], None);
         if mode != Mode::Userspace {
             dataplanes.push(Box::new(Userspace::loopback_node_ports(config)));
-            cleaner = Some(Cleaner::start().map_err(Error::when("cannot start cleaning up conntrack"))?);
+            let started = Cleaner::start().and_then(|cleaner| Ok((cleaner, StuckConnections::start()?)));
+            conntrack = Some(started.map_err(Error::when("cannot start cleaning up conntrack"))?);
         }
         Ok(Self {
             config: config.clone(),
             mode,
             fell_back,
             dataplanes,
-            cleaner,
+            conntrack,
+            readings: Readings::new(),
             planner: Planner::new(config),
             health_checks: HealthCheckIndex::default(),
             host: None,
             leftovers,
+            has_tuned: false,
             has_worked: false,
             deferring: false,
             inherited: InheritedRules::default(),
@@ -77,7 +86,7 @@ impl Proxy {
         self.fell_back.as_deref()
     }
 
-    /// The next [`Self::sync`] follows its settings for masquerade, local pods and NodePort addresses.
+    /// The next [`Self::sync`] follows its settings for masquerade, local pods, NodePort addresses and failover.
     pub fn reconfigure(&mut self, config: &ProxyConfig) {
         self.config = config.clone();
     }
@@ -100,16 +109,18 @@ impl Proxy {
         if self.deferring {
             return Ok(self.health_checks.take_changed(&host));
         }
-        if let Some(cleaner) = &self.cleaner {
+        if let Some((cleaner, stuck)) = &self.conntrack {
             cleaner.expect(&changes);
+            stuck.expect(&changes);
         }
         if self.host.take().as_ref() == Some(&host) {
             self.dataplanes.iter_mut().try_for_each(|dataplane| dataplane.partial_sync(&changes))?;
         } else {
             self.full_sync(&host)?;
         }
-        if let Some(cleaner) = &self.cleaner {
+        if let Some((cleaner, stuck)) = &self.conntrack {
             cleaner.committed();
+            stuck.committed();
         }
         if !std::mem::replace(&mut self.has_worked, true) {
             self.settle_in();
@@ -128,6 +139,27 @@ impl Proxy {
             (self.host, self.deferring) = (None, false);
         }
         drift
+    }
+
+    /// Reads what connections have met, if that is due, and gives the Services that the next [`Self::sync`] must take
+    /// for changed: a backend of theirs is ejected, put on trial or readmitted.
+    pub fn watch_backends(&mut self) -> Option<Vec<ServiceKey>> {
+        self.host.as_ref()?;
+        let evidence = self.readings.take(&mut self.dataplanes)?;
+        Some(self.planner.weigh(Instant::now(), &evidence, &self.config.failover))
+    }
+
+    pub fn failover_report(&self) -> FailoverReport {
+        let mut report = self.readings.report(&self.planner);
+        for dataplane in &self.dataplanes {
+            report.stuck_resets += dataplane.stuck_resets();
+            report.gaps.extend(dataplane.failover_gaps());
+        }
+        if let Some((_, stuck)) = &self.conntrack {
+            report.stuck_resets += stuck.resets();
+            report.gaps.extend(stuck.gap());
+        }
+        report
     }
 
     /// Each Service that does not get an address which it asks for, and why.
@@ -152,26 +184,28 @@ impl Proxy {
 
     pub fn explain(&mut self, service: &Service) -> Vec<PortReport> {
         let dns = self.host.as_ref().map_or(&[][..], |host| &host.dns);
-        explain::ports(service, &self.planner, &mut *self.dataplanes[0], dns)
+        explain::ports(service, &self.planner, &mut *self.dataplanes[0], dns, &self.readings.ejected(&self.planner))
     }
 
     fn full_sync(&mut self, host: &Host) -> Result<(), Error> {
+        // Before the rules, whose timeout policy copies these settings. Their trial has made the kernel load conntrack.
+        if self.mode != Mode::Userspace && !std::mem::replace(&mut self.has_tuned, true) {
+            conntrack::tune(&self.config.conntrack);
+        }
         let plans = self.planner.plans();
         let outcome = self.dataplanes.iter_mut().try_for_each(|dataplane| dataplane.full_sync(host, plans));
-        if let Some(cleaner) = &self.cleaner {
+        if let Some((cleaner, stuck)) = &self.conntrack {
             // Nobody knows what the kernel held until now, so every flow is checked.
             let all: Vec<_> = plans.values().map(|plan| Change { old: None, new: Some(plan.clone()) }).collect();
             cleaner.expect(&all);
-            cleaner.expect_gone(self.dataplanes.iter_mut().flat_map(|it| it.take_withdrawn()).collect());
+            let gone: Vec<_> = self.dataplanes.iter_mut().flat_map(|it| it.take_withdrawn()).collect();
+            cleaner.expect_gone(&gone);
+            stuck.start_over(host.resets_stuck_connections, &all, &gone);
         }
         outcome
     }
 
     fn settle_in(&self) {
-        // Only now, because the settings exist only once rules have made the kernel load conntrack.
-        if self.mode != Mode::Userspace {
-            conntrack::tune(&self.config.conntrack);
-        }
         if self.leftovers == Leftovers::Remove
             && let Err(error) = modes::clean_up_except(Some(self.mode), Flows::Remove)
         {

@@ -8,7 +8,8 @@ use crate::admin::report::{DataState, Problem, StatusReport, listed};
 use crate::admin::{self, Request};
 use crate::cli::Query;
 
-const PROBLEMS_PRINTED: usize = 20;
+/// Of problems, and of ejected backends.
+const ITEMS_PRINTED: usize = 20;
 
 pub fn main(query: &Query) -> anyhow::Result<()> {
     output::report(&admin::ask(&query.state.state_dir, &Request::Status)?, query.output, as_text)
@@ -38,13 +39,19 @@ fn as_text(f: &mut String, report: &StatusReport) -> fmt::Result {
     writeln!(f, "DNS:       {}{}", listed(&report.dns_addresses), why_none.or(bypass).unwrap_or_default())?;
     report.dns_paths.iter().try_for_each(|path| writeln!(f, "  {path}"))?;
     writeln!(f, "Repairs:   {}", report.drift_repairs)?;
+    writeln!(f, "Ejected:   {}", report.ejected_count)?;
+    let ejected = report.ejected.iter().map(|it| format!("{} of Service {}, {it}", it.backend, it.service));
+    some_of(f, ejected, report.ejected_count)?;
     report.warnings.iter().try_for_each(|warning| writeln!(f, "Warning:   {warning}"))?;
     writeln!(f, "Problems:  {}", report.problem_count)?;
-    for Problem { object, cause } in report.problems.iter().take(PROBLEMS_PRINTED) {
-        writeln!(f, "  {object}: {cause}")?;
-    }
-    if report.problem_count > PROBLEMS_PRINTED {
-        writeln!(f, "  and {} more: see --output json", report.problem_count - PROBLEMS_PRINTED)?;
+    let problems = report.problems.iter().map(|Problem { object, cause }| format!("{object}: {cause}"));
+    some_of(f, problems, report.problem_count)
+}
+
+fn some_of(f: &mut String, lines: impl Iterator<Item = String>, count: usize) -> fmt::Result {
+    lines.take(ITEMS_PRINTED).try_for_each(|line| writeln!(f, "  {line}"))?;
+    if count > ITEMS_PRINTED {
+        writeln!(f, "  and {} more: see --output json", count - ITEMS_PRINTED)?;
     }
     Ok(())
 }

@@ -6,15 +6,17 @@ use std::time::{Duration, Instant};
 
 use portolan_common::model::{Kind, ObjectRef};
 use portolan_common::source::{Api, ApiError, Source};
+use portolan_proxy::Ejection;
 
 use crate::daemon::gather::Inspector;
 use crate::daemon::part::{self, Switch, Tasks};
-use crate::daemon::state::{ConfigFileState, ProblemCount, Publisher, Subscriber};
+use crate::daemon::state::{ConfigFileState, ProblemCount, ProxyState, Publisher, Subscriber};
 
 const PERIOD: Duration = Duration::from_secs(5);
 /// The API server forgets an Event after an hour.
 const REPEAT: Duration = Duration::from_secs(3600);
-/// So many Events at once, and after that one for each `REFILL`. The node's own have a budget apart.
+/// So many Events at once, and after that one for each `REFILL`. The node's own have a budget apart, as have
+/// ejections.
 const BURST: u32 = 10;
 const REFILL: Duration = Duration::from_secs(300);
 
@@ -23,6 +25,7 @@ pub struct Handles {
     pub source: Arc<Source>,
     pub inspector: Inspector,
     pub config_file: Subscriber<ConfigFileState>,
+    pub proxy: Subscriber<ProxyState>,
     pub problem_count: Publisher<ProblemCount>,
 }
 
@@ -37,9 +40,10 @@ pub fn spawn(tasks: &mut Tasks, handles: Handles) -> Switch {
 }
 
 /// Also counts the problems, for the metrics. Returns only with an error.
-async fn report(Handles { node_name, source, inspector, config_file, problem_count }: &Handles) -> anyhow::Result<()> {
+async fn report(handles: &Handles) -> anyhow::Result<()> {
+    let Handles { node_name, source, inspector, config_file, proxy, problem_count } = handles;
     let node = ObjectRef { kind: Kind::Node, name: node_name.as_str().into() };
-    let (mut about_node, mut about_objects) = (Reporter::default(), Reporter::default());
+    let [mut about_node, mut about_objects, mut about_backends]: [Reporter; 3] = Default::default();
     loop {
         tokio::time::sleep(PERIOD.mul_f64(rand::random_range(0.5..1.5))).await;
         let problems = inspector.problems().await?.objects;
@@ -49,7 +53,15 @@ async fn report(Handles { node_name, source, inspector, config_file, problem_cou
         let own = own.into_iter().filter_map(|(reason, note)| Some((node.clone(), reason, note?)));
         about_node.send(api, own.collect()).await;
         about_objects.send(api, problems.into_iter().map(|it| (it.object, "NotFullyServed", it.cause)).collect()).await;
+        about_backends.send(api, proxy.read(|proxy| proxy.failover.ejected.iter().map(ejected).collect())).await;
     }
+}
+
+/// The note names neither the node nor a count, so that all nodes write the same Event.
+fn ejected(Ejection { service, backend, .. }: &Ejection) -> Warning {
+    let note =
+        format!("the backend {backend} is ready, but fails its connections, and gets no traffic until it answers");
+    (ObjectRef::of(Kind::Service, service), "BackendEjected", note)
 }
 
 /// An object, a reason and a note.

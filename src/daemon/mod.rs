@@ -176,6 +176,7 @@ impl Daemon {
             source: source.clone(),
             inspector: inspector.clone(),
             config_file: published.config_file.clone(),
+            proxy: published.proxy.clone(),
             problem_count,
         };
         let events = events::spawn(&mut tasks, handles);

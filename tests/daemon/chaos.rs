@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 
 use portolan_lab::dns::{self, RecordType};
 use portolan_lab::{
-    Addresses, Cluster, Endpoint, Lab, Outcome, Portolan, Probe, Protocol, Service, json, sealed, wait_for, wait_until,
+    Addresses, Arrivals, Cluster, Endpoint, Lab, Outcome, Pod, Portolan, Probe, Protocol, Service, json, sealed,
+    wait_for, wait_until,
 };
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
@@ -22,6 +23,7 @@ use crate::scene::{BlackHole, POD_PORT, Scene, config, syn_is_answered};
 /// The first few always exist. The others come and go, each time with a new name and address.
 const LASTING: u16 = 4;
 const PASSING: usize = 12;
+const MORTAL: u16 = 998;
 const CANARY: u16 = 999;
 const SERVICES: &str = "/api/v1/namespaces/chaos/services";
 const ADDRESSES: &str = "/apis/networking.k8s.io/v1/ipaddresses";
@@ -36,6 +38,7 @@ enum Fault {
     CompactEtcd,
     BlackHoleWatches,
     FlushRules,
+    KillPods,
 }
 
 /// A time in which one kind of request may fail. Odd while it lasts.
@@ -60,6 +63,8 @@ struct Chaos<'a> {
     lab: &'a Lab,
     scene: Scene,
     backends: Vec<Endpoint>,
+    /// The pods of the Service `MORTAL`.
+    mortals: [Pod; 3],
     stop: AtomicBool,
     no_daemon: Excuse,
     no_rules: Excuse,
@@ -239,12 +244,36 @@ impl Chaos<'_> {
                 let _hole = BlackHole::new(self.lab, node, false);
                 return self.expect_a_change_to_arrive(round);
             }
+            Fault::KillPods => self.kill_pods(|| kill(daemon)),
             Fault::FlushRules => self.no_rules.during(|| {
                 node.run("nft", &["flush ruleset"]);
                 wait_until("the rules to return", || portolan_has_rules(node));
             }),
         }
         self.expect_a_change_to_arrive(round);
+    }
+
+    /// Each pod dies in another way, and the API server is not told. `meanwhile` comes while the first is dead.
+    fn kill_pods(&self, meanwhile: impl FnOnce()) {
+        use portolan_lab::Fault::{Refusal, Silence, Unreachable};
+        let probe = Probe::new(&self.scene.client, Protocol::Tcp, (address(MORTAL), 81));
+        let (traffic, mut meanwhile) = (Arrivals::start(vec![probe], 50), Some(meanwhile));
+        let wait_for_ejected = |count| wait_until("the verdict", || self.scene.status()["ejectedCount"] == count);
+        traffic.next(10);
+        for (pod, fault) in self.mortals.iter().zip([Silence, Refusal, Unreachable]) {
+            pod.fail(fault);
+            wait_for_ejected(1);
+            meanwhile.take().into_iter().for_each(|fault| fault());
+            wait_for_ejected(1);
+            pod.recover();
+            wait_for_ejected(0);
+        }
+        for attempt in traffic.so_far() {
+            match attempt.has_failed() {
+                true => self.violation(format!("a dead pod cost a connection: {attempt:?}")),
+                false => self.count("connections while a pod was dead"),
+            }
+        }
     }
 
     /// What the API server, the kernel and DNS each say of every Service.
@@ -302,9 +331,14 @@ fn the_promises_hold_through_every_fault() {
             (0..5).map(|number| scene.node.add_pod(&format!("pod{number}"))).inspect(|pod| drop(pod.serve(POD_PORT)));
         let backends: Vec<_> = more.map(|pod| pod.endpoint()).collect();
         (0..LASTING).chain([CANARY]).for_each(|number| scene.cluster.apply_service(&service(number), &backends));
+        let mortals = [0, 1, 2].map(|number| scene.node.add_pod(&format!("mortal{number}")));
+        mortals.iter().for_each(|pod| drop(pod.serve(POD_PORT)));
+        let mortal =
+            Service::new("chaos", "mortal").cluster_ips([address(MORTAL)]).port("", Protocol::Tcp, 81, POD_PORT);
+        scene.cluster.apply_service(&mortal, &mortals.each_ref().map(Pod::endpoint));
         let mut daemon = scene.start("nftables");
         let (stop, no_daemon, no_rules, passing, violations, counts) = Default::default();
-        let chaos = &Chaos { lab, scene, backends, stop, no_daemon, no_rules, passing, violations, counts };
+        let chaos = &Chaos { lab, scene, backends, mortals, stop, no_daemon, no_rules, passing, violations, counts };
 
         chaos.leave_an_address_allocated(CANARY + 1);
         let churn = StdRng::seed_from_u64(random.random());
@@ -330,6 +364,7 @@ fn the_promises_hold_through_every_fault() {
                         CompactEtcd,
                         BlackHoleWatches,
                         FlushRules,
+                        KillPods,
                     ];
                     faults.shuffle(&mut random);
                     for fault in faults {
@@ -353,7 +388,8 @@ fn the_promises_hold_through_every_fault() {
         println!("{counts:?}");
         assert_eq!(*chaos.violations.lock().unwrap(), [""; 0], "seed {seed}");
         for (what, least) in [
-            ("faults", 7),
+            ("faults", 8),
+            ("connections while a pod was dead", 100),
             ("writes", 100),
             ("connections", 100),
             ("connections to a new Service", 100),

@@ -35,6 +35,7 @@ fn the_demo_needs_no_privilege_and_no_other_program() {
         let unprivileged = ["--bounding-set=-all", "--inh-caps=-all", "env", "-i", BINARY, "demo", "--once"];
         let tour = lab.gateway().run("setpriv", &unprivileged);
         assert!(tour.contains("127.244.0.10 127.244.0.11 127.244.0.12") && tour.contains("web-2   0"), "{tour}");
+        assert!(tour.contains("web-1 is ejected since") && tour.contains("5. web-1 starts again"), "{tour}");
     });
 }
 

@@ -73,6 +73,8 @@ fn nft_prints_the_table_as_we_mean_it() {
         }
         // The kernel walks the whole map for each such rule that it is given: two families, 16 classes and slot 0.
         assert_eq!(listed.matches("map @backends").count(), 2 * (16 + 3));
+        // These two are meant. `nft` has a name for SCTP's first chunk only where the kernel is newer than we need.
+        let listed = listed.replace("ct state invalid ", "").replace("l4proto sctp @th,96,8 ", "");
         for sign_of_trouble in ["invalid", "unknown", "@nh", "@th", "0x0 ["] {
             assert!(!listed.contains(sign_of_trouble), "{sign_of_trouble:?} in\n{listed}");
         }
@@ -158,7 +160,8 @@ fn a_removed_table_loses_its_rules_in_an_earlier_commit() {
         scene.wait_for_backends((WEB.v4, 80), &["a"]);
         kube_proxy.stop();
         let mut monitor = Monitor::start(&scene.node);
-        let mut daemon = scene.start("nftables");
+        // `nft monitor` 1.0.6 crashes when any conntrack timeout policy is deleted, and failover has one.
+        let mut daemon = scene.launch(json!({"proxy": {"mode": "nftables", "failover": {"enabled": false}}}));
         daemon.wait_for_log("removed the rules that kube-proxy left");
         daemon.stop();
         assert!(scene.ask(&["cleanup"]).0);

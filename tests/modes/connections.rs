@@ -9,7 +9,7 @@ use portolan_lab::{Addresses, Endpoint, Lab, Outcome, Portolan, Protocol, Servic
 use rand::{Rng, SeedableRng};
 use socket2::SockRef;
 
-use crate::stage::{Stage, frontend, listen, open_files, service, wait_for_outcome};
+use crate::stage::{Stage, frontend, listen, open_files, routing, service, wait_for_outcome};
 
 /// The Service at `frontend(20)` leads to a listener that the test holds.
 fn with_own_server(lab: &Lab) -> (Stage, TcpListener, Portolan) {
@@ -136,5 +136,25 @@ fn connections_beyond_the_limit_are_reset_and_the_others_go_on() {
 
         held.pop();
         wait_for_outcome("room for another", || probe.send(), |outcome| outcome.backend().is_some());
+    });
+}
+
+#[test]
+fn a_connection_outlives_its_service_and_takes_the_route_with_it() {
+    sealed(|lab| {
+        let stage = Stage::new(lab);
+        stage.serve_from(&service("web", 20), &[&stage.one]);
+        let _daemon = stage.start("userspace", json!({}));
+        let probe = stage.probe(Protocol::Tcp, frontend(20));
+        let mut connection = probe.connect().unwrap();
+        assert_eq!(connection.ask().backend(), Some("one"));
+
+        stage.cluster.delete(service("web", 20));
+        wait_for_outcome("the frontend to go", || probe.send(), |outcome| *outcome == Outcome::Refused);
+        stage.node.ip("route del local 10.96.0.20 dev lo table local");
+        wait_until("the repair", || routing(&stage.node).contains("10.96.0.20"));
+        assert_eq!(connection.ask().backend(), Some("one"));
+        drop(connection);
+        wait_until("the route to go", || !routing(&stage.node).contains("10.96.0.20"));
     });
 }

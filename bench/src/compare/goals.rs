@@ -65,6 +65,11 @@ pub fn goals(results: &Results) -> Vec<Goal> {
         (Connections, PairNftables, AtLeast(1.0)),
         (RelayConnections, HaProxy, AtLeast(0.9)),
         (RelayThroughput, HaProxy, AtLeast(0.9)),
+        (DeadBackendFailures, KubeProxy, AtMost(0.0)),
+        (FailoverConnections, PortolanWithoutFailover, AtLeast(0.97)),
+        (FailoverThroughput, PortolanWithoutFailover, AtLeast(0.97)),
+        (FailoverRelayConnections, PortolanWithoutFailover, AtLeast(0.97)),
+        (FailoverRelayThroughput, PortolanWithoutFailover, AtLeast(0.97)),
     ] {
         hold(format!("{}, against {}", figure.title(), peer.name()), (figure, size), (figure, peer, size), bound);
     }

@@ -2,6 +2,7 @@
 
 mod api_cost;
 mod chart;
+mod dead_backend;
 mod goals;
 mod machine;
 mod objects;
@@ -55,6 +56,10 @@ enum Part {
     Churn,
     /// Userspace mode, beside HAProxy
     Userspace,
+    /// Connections while one backend of three is silent, beside kube-proxy and HAProxy
+    DeadBackend,
+    /// Healthy backends, with failover and without
+    FailoverCost,
     /// Portolan alone, at the sizes of --growth
     Growth,
 }
@@ -160,12 +165,14 @@ fn run(session: &Session) -> anyhow::Result<()> {
             continue;
         }
         type Measure = fn(&Session) -> anyhow::Result<()>;
-        let parts: [(Part, Measure); 5] = [
+        let parts: [(Part, Measure); 7] = [
             (Part::Stack, stack::compare),
             (Part::Api, api_cost::compare),
             (Part::Dns, resolvers::compare),
             (Part::Churn, resolvers::measure_under_churn),
             (Part::Userspace, relays::compare),
+            (Part::DeadBackend, dead_backend::compare),
+            (Part::FailoverCost, dead_backend::measure_cost),
         ];
         parts.iter().filter(|(part, _)| arguments.wants(*part)).try_for_each(|(_, measure)| measure(session))?;
         stack::compare_connections(session)?;

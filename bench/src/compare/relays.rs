@@ -48,18 +48,22 @@ pub fn compare(session: &Session) -> anyhow::Result<()> {
 
 /// It is given only the Services that the load uses.
 fn haproxy(session: &Session, site: &Site) -> anyhow::Result<Process> {
-    let mut config = "global\n nbthread 1\n maxconn 1000\n\
-        defaults\n mode tcp\n option splice-auto\n balance random\n\
-         timeout connect 5s\n timeout client 1m\n timeout server 1m\n"
-        .to_owned();
+    let mut config = String::new();
     for service in site::targets(session) {
         writeln!(config, "listen service-{}\n bind {}", service.0, service.frontend())?;
         for (index, backend) in service.backends(Side::First).enumerate() {
             writeln!(config, " server backend-{index} {backend}")?;
         }
     }
+    haproxy_with(site, &config)
+}
+
+pub fn haproxy_with(site: &Site, sections: &str) -> anyhow::Result<Process> {
+    let head = "global\n nbthread 1\n maxconn 1000\n\
+        defaults\n mode tcp\n option splice-auto\n balance random\n\
+         timeout connect 5s\n timeout client 1m\n timeout server 1m\n";
     let file = site.node.path("haproxy.conf");
-    fs::write(&file, config)?;
+    fs::write(&file, [head, sections].concat())?;
     // Portolan's DNS switches connection tracking on, as a network plugin would on any node.
     site.node
         .run("nft", &["add table ip tracked { chain input { type filter hook input priority 0; ct state new; }; }"]);

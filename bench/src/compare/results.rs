@@ -21,6 +21,13 @@ pub enum Figure {
     Connections,
     RelayConnections,
     RelayThroughput,
+    DeadBackendFailures,
+    DeadBackendDelays,
+    DeadBackendReturn,
+    FailoverConnections,
+    FailoverThroughput,
+    FailoverRelayConnections,
+    FailoverRelayThroughput,
     ApiStartBytes,
     ApiStartCpu,
     ApiWriteBytes,
@@ -49,6 +56,13 @@ impl Figure {
             Self::Connections => ("New connections through the kernel", "a second"),
             Self::RelayConnections => ("New connections through userspace", "per CPU-second"),
             Self::RelayThroughput => ("Throughput through userspace", "Gbit each way per CPU-second"),
+            Self::DeadBackendFailures => ("One backend of three silent: connections that fail", "%"),
+            Self::DeadBackendDelays => ("One backend of three silent: delayed or failed, after 2 s", "%"),
+            Self::DeadBackendReturn => ("From a backend's return to its first connection", "s"),
+            Self::FailoverConnections => ("Healthy backends, nftables mode: new connections", "a second"),
+            Self::FailoverThroughput => ("Healthy backends, nftables mode: throughput", "Gbit/s each way"),
+            Self::FailoverRelayConnections => ("Healthy backends, userspace mode: new connections", "a second"),
+            Self::FailoverRelayThroughput => ("Healthy backends, userspace mode: throughput", "Gbit/s each way"),
             Self::ApiStartBytes => ("API server traffic for one node's start", "MB"),
             Self::ApiStartCpu => ("API server and etcd CPU for one node's start", "s"),
             Self::ApiWriteBytes => ("API server traffic to one node for a slice write", "bytes"),
@@ -61,6 +75,8 @@ impl Figure {
 #[serde(rename_all = "kebab-case")]
 pub enum Subject {
     Portolan,
+    PortolanUserspace,
+    PortolanWithoutFailover,
     /// kube-proxy in iptables-legacy mode, and CoreDNS.
     Pair,
     PairNftables,
@@ -80,6 +96,8 @@ impl Subject {
     pub fn name(self) -> &'static str {
         match self {
             Self::Portolan => "Portolan",
+            Self::PortolanUserspace => "Portolan in userspace mode",
+            Self::PortolanWithoutFailover => "Portolan without failover",
             Self::Pair => "kube-proxy (iptables) and CoreDNS",
             Self::PairNftables => "kube-proxy (nftables) and CoreDNS",
             Self::KubeProxy => "kube-proxy",

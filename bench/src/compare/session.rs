@@ -49,8 +49,13 @@ impl<'a> Session<'a> {
     }
 
     pub fn launch_portolan(&self, site: &Site, mode: &str) -> Portolan {
-        let config = json!({"proxy": {"mode": mode, "clusterCIDRs": POD_CIDRS}});
-        Portolan::launch(&self.portolan, &site.node, &self.cluster, config)
+        self.launch_portolan_with(site, json!({"mode": mode}))
+    }
+
+    /// `proxy` is that section of its settings.
+    pub fn launch_portolan_with(&self, site: &Site, mut proxy: serde_json::Value) -> Portolan {
+        proxy["clusterCIDRs"] = json!(POD_CIDRS);
+        Portolan::launch(&self.portolan, &site.node, &self.cluster, json!({"proxy": proxy}))
     }
 
     pub fn launch_kube_proxy(&self, site: &Site, mode: KubeProxyMode) -> Process {

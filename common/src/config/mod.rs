@@ -3,6 +3,7 @@
 mod dns;
 mod document;
 mod error;
+mod failover;
 mod ipvs;
 mod proxy;
 mod restart;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 pub use dns::*;
 pub use document::Document;
 pub use error::{ConfigError, Fault};
+pub use failover::*;
 pub use ipvs::*;
 pub use proxy::*;
 pub use userspace::*;

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::values::{ranges, serde_as_text};
-use super::{Faults, IpvsConfig, Period, UserspaceConfig, needs_restart, schema};
+use super::{FailoverConfig, Faults, IpvsConfig, Period, UserspaceConfig, needs_restart, schema};
 
 /// The kernel's `IFNAMSIZ`, less its terminator.
 const MAX_INTERFACE_NAME: usize = 15;
@@ -43,6 +43,7 @@ pub struct ProxyConfig {
     #[serde(rename = "externalIPs")]
     #[schemars(transform = needs_restart)]
     pub external_ips: bool,
+    pub failover: FailoverConfig,
     #[schemars(transform = needs_restart)]
     pub conntrack: ConntrackConfig,
     #[schemars(transform = needs_restart)]
@@ -64,6 +65,7 @@ impl Default for ProxyConfig {
             masquerade_bit: 14,
             node_port_addresses: vec![NodePortAddress::Primary],
             external_ips: true,
+            failover: FailoverConfig::default(),
             conntrack: ConntrackConfig::default(),
             ipvs: IpvsConfig::default(),
             userspace: UserspaceConfig::default(),
@@ -95,6 +97,7 @@ impl ProxyConfig {
         if name.is_some_and(|name| !usable(name)) {
             faults.add(format!("proxy.detectLocal.{key}"), "this mode needs a name of 1 to 15 characters, no spaces");
         }
+        self.failover.validate(faults);
         self.ipvs.validate(faults);
         self.userspace.validate(faults);
     }

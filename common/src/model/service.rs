@@ -41,6 +41,8 @@ pub struct ServiceSpec {
     pub labelled_as_dns: bool,
     /// The IPVS scheduler that its annotation asks for. Unchecked text.
     pub scheduler: Option<Box<str>>,
+    /// False if its annotation asks that its dead backends be left alone.
+    pub failover: bool,
     /// `None` for the usual Service, which only the cluster can reach.
     pub exposure: Option<Box<Exposure>>,
 }

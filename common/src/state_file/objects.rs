@@ -52,6 +52,9 @@ fn service(service: &ServiceSpec) -> Value {
     if let Some(scheduler) = &service.scheduler {
         object["metadata"]["annotations"] = json!({"portolan/ipvs-scheduler": scheduler});
     }
+    if !service.failover {
+        object["metadata"]["annotations"]["portolan/failover"] = "false".into();
+    }
     if let Some(exposure) = &service.exposure {
         let ingress: Vec<_> = exposure.load_balancer_ips.iter().map(|ip| json!({"ip": ip})).collect();
         object["status"] = json!({"loadBalancer": {"ingress": ingress}});

@@ -17,6 +17,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::table::Diversion;
 use crate::kernel::nftables::rule::{Chain, Field, Rule};
+use crate::kernel::nftables::sets::Set;
 
 /// The `SO_PRIORITY` that marks the packet. It takes a capability to set it.
 const MARK: u32 = 0x1ea5_e000;
@@ -67,7 +68,8 @@ pub(super) fn chains(family: Family, diversions: &[&Diversion]) -> [Chain; 2] {
         })
     };
     [
-        Chain::new("renew", marked().map(|rule| rule.renew_lease(Lease::TERM))).filter(LocalOut, RENEW_PRIORITY),
+        Chain::new("renew", marked().map(|rule| rule.update(Set::Lease, Set::Lease.key(), Lease::TERM)))
+            .filter(LocalOut, RENEW_PRIORITY),
         Chain::new("renewed", marked().map(Rule::drop)).filter(LocalOut, RENEW_PRIORITY + 1),
     ]
 }

@@ -6,6 +6,7 @@ use portolan_common::model::{Endpoint, Locality, Service, ServicePort, Slice, Tr
 use serde::{Deserialize, Serialize};
 
 use crate::modes::Dataplane;
+use crate::plan::failover::Ejection;
 use crate::plan::planner::{Planner, cluster_addresses, frontends};
 use crate::plan::{Address, Backend, FrontendKind, Plan};
 
@@ -26,6 +27,8 @@ pub struct EndpointReport {
     pub slice: String,
     pub used: bool,
     pub reason: String,
+    #[serde(default)]
+    pub ejection: Option<Ejection>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -45,15 +48,18 @@ pub(crate) fn ports(
     planner: &Planner,
     dataplane: &mut dyn Dataplane,
     dns: &[Address],
+    ejected: &[Ejection],
 ) -> Vec<PortReport> {
     let key = &service.spec.key;
     let mut reports = Vec::new();
     for (port, address) in cluster_addresses(&service.spec).filter(|_| !service.spec.other_proxy) {
         let plan = planner.plans().get(&address).filter(|plan| plan.service == *key);
         let slices = service.slices.iter().filter(|slice| slice.family == address.family());
+        let ejected: &Vec<_> =
+            &ejected.iter().filter(|it| it.service == *key && it.port == address.to_string()).collect();
         let endpoints = slices.flat_map(|slice| {
             let own_dns = dns.contains(&address);
-            slice.endpoints.iter().map(move |it| endpoint(it, slice, port, plan.map(|plan| &**plan), own_dns))
+            slice.endpoints.iter().map(move |it| endpoint(it, slice, port, plan.map(|plan| &**plan), own_dns, ejected))
         });
         let frontends = frontends(&service.spec, port, address).map(|frontend| {
             let plan = plan.filter(|plan| plan.frontends.iter().any(|it| it.address == frontend.address));
@@ -99,10 +105,12 @@ fn endpoint(
     port: &ServicePort,
     plan: Option<&Plan>,
     own_dns: bool,
+    ejected: &[&Ejection],
 ) -> EndpointReport {
     let target = slice.target_port(port);
+    let socket = target.map(|port| SocketAddr::new(endpoint.address, port));
     let in_list = |policy| {
-        let is_it = |backend: &Backend| Some(backend.socket()) == target.map(|it| (endpoint.address, it).into());
+        let is_it = |backend: &Backend| Some(backend.socket()) == socket;
         plan.is_some_and(|plan| {
             // On an external frontend, pods and the host use the Cluster list whatever the policy.
             let mut users = plan.frontends.iter();
@@ -115,8 +123,12 @@ fn endpoint(
     let usable = endpoint.is_usable();
     let used = usable && (in_list(TrafficPolicy::Cluster) || in_list(TrafficPolicy::Local));
     let only_local = plan.is_some_and(|plan| plan.frontends.iter().all(|it| it.policy == TrafficPolicy::Local));
-    let reason = match target {
-        None => format!("its slice has no {} port named {:?}", port.protocol, port.name),
+    let ejection = ejected.iter().copied().find(|it| usable && Some(it.backend) == socket);
+    let reason = match (target, ejection) {
+        (None, _) => format!("its slice has no {} port named {:?}", port.protocol, port.name),
+        (_, Some(ejection)) if ejection.on_trial => format!("on trial, but {ejection}"),
+        (_, Some(ejection)) if used => format!("the last one of its list, but {ejection}"),
+        (_, Some(ejection)) => ejection.to_string(),
         _ if used && endpoint.ready => "ready".into(),
         _ if used => "terminating, but serving, and no other is ready".into(),
         _ if !usable && endpoint.terminating => "terminating, and no longer serving".into(),
@@ -129,5 +141,11 @@ fn endpoint(
         }
         _ => "its topology hints name another node or zone".into(),
     };
-    EndpointReport { address: endpoint.address, slice: slice.name.to_string(), used, reason }
+    EndpointReport {
+        address: endpoint.address,
+        slice: slice.name.to_string(),
+        used,
+        reason,
+        ejection: ejection.cloned(),
+    }
 }

@@ -6,6 +6,7 @@ use portolan_common::model::ServiceKey;
 
 use crate::error::Error;
 use crate::kernel::Drift;
+use crate::plan::failover::Evidence;
 use crate::plan::{Address, Change, Host, Plans};
 
 /// A mode. One thread calls it, and never one that serves packets. Dropping it leaves the kernel as it is.
@@ -27,6 +28,19 @@ pub trait Dataplane: Send {
 
     /// Each Service that is not served in full, and why.
     fn unserved(&self) -> Vec<(ServiceKey, String)>;
+
+    /// Adds what connection attempts have met since the last call, at a cost that depends on the backends in use.
+    fn gather(&mut self, evidence: &mut Evidence) -> Result<(), Error>;
+
+    /// What failover cannot do on this node although the mode has it, and why.
+    fn failover_gaps(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// How many stuck connections it has reset by itself.
+    fn stuck_resets(&self) -> u64 {
+        0
+    }
 
     /// The frontends that `full_sync` found in the kernel and removed, whose flows are now stale.
     fn take_withdrawn(&mut self) -> Vec<Address> {

@@ -28,6 +28,9 @@ pub struct Host {
     pub service_cidrs: Vec<IpNet>,
     /// Frontends on which this daemon's own DNS listens. A mode that binds sockets must leave them free.
     pub dns: Vec<Address>,
+    /// Whether connections are retried and counted, for the plans that ask for it.
+    pub failover: bool,
+    pub resets_stuck_connections: bool,
 }
 
 /// How to tell that a packet comes from a pod.
@@ -77,6 +80,8 @@ impl Host {
             node_ports_on_loopback,
             service_cidrs: merged(view.service_cidrs()),
             dns,
+            failover: config.failover.enabled,
+            resets_stuck_connections: config.failover.enabled && config.failover.reset_stuck_connections,
         }
     }
 

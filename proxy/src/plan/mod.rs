@@ -1,6 +1,7 @@
 //! What every mode is asked to do for one port of one Service in one family. Working it out is pure: a Service and
 //! the node go in, and frontends and backends come out.
 
+pub(crate) mod failover;
 mod host;
 pub(crate) mod planner;
 #[cfg(test)]
@@ -46,6 +47,32 @@ pub struct Plan {
     pub affinity: Option<u32>,
     /// The IPVS scheduler that the Service asks for. Unchecked text.
     pub scheduler: Option<Box<str>>,
+    pub failover: Failover,
+}
+
+/// What is done about backends that fail while the cluster calls them ready.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Failover {
+    /// Never for UDP, where silence means nothing.
+    pub is_on: bool,
+    /// Backends that a list lacks only because they fail. Sorted.
+    pub ejected: Box<[Backend]>,
+    /// Whether ejection or hints keep any backend out. If not, a list of one has nothing to fail over to.
+    pub has_spares: bool,
+    /// Of the Cluster list and of the Local one.
+    pub refusals: [Refusals; 2],
+}
+
+/// What becomes of a connection that a backend refuses, in a list of several.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Refusals {
+    /// It goes to another if the list has answered a moment ago. Otherwise the client hears of it.
+    #[default]
+    RetriedWhileAnswering,
+    /// It goes to another, since an ejected backend is known to refuse, and will be tried again.
+    Retried,
+    /// The client hears of it, since all backends refuse.
+    PassedOn,
 }
 
 impl Plan {
@@ -67,11 +94,27 @@ impl Plan {
 
     /// Whether a flow that already goes to `backend` may stay there.
     pub fn keeps(&self, backend: SocketAddr) -> bool {
-        let key = (backend.ip(), backend.port());
-        [&self.cluster, &self.local, &self.draining]
-            .iter()
-            .any(|list| list.binary_search_by_key(&key, |backend| (backend.ip, backend.port)).is_ok())
+        [&self.cluster, &self.local, &self.draining].iter().any(|list| has(list, backend))
     }
+
+    /// Whether failover is on, and has another backend to turn to.
+    pub fn can_fail_over(&self) -> bool {
+        self.failover.is_on && (self.cluster.len().max(self.local.len()) > 1 || self.failover.has_spares)
+    }
+
+    /// Whether `backend` gets new flows, or would if it were not ejected.
+    pub fn would_use(&self, backend: SocketAddr) -> bool {
+        [&self.cluster, &self.local, &self.failover.ejected].iter().any(|list| has(list, backend))
+    }
+
+    /// Whether the cluster no longer says that `backend` serves this port.
+    pub fn has_lost(&self, backend: SocketAddr) -> bool {
+        !self.keeps(backend) && !has(&self.failover.ejected, backend)
+    }
+}
+
+fn has(sorted: &[Backend], backend: SocketAddr) -> bool {
+    sorted.binary_search_by_key(&(backend.ip(), backend.port()), |it| (it.ip, it.port)).is_ok()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

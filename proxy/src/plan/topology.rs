@@ -5,12 +5,16 @@ use std::net::IpAddr;
 use portolan_common::model::{Endpoint, Family, Locality, Node, Service, ServicePort};
 
 use crate::plan::Backend;
+use crate::plan::failover::{Standing, Verdicts};
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Choice {
     pub cluster: Box<[Backend]>,
     pub local: Box<[Backend]>,
     pub draining: Box<[Backend]>,
+    pub ejected: Box<[Backend]>,
+    /// Whether the lists leave out a backend that is ready.
+    pub has_spares: bool,
 }
 
 /// `wants_local` says whether any frontend has the Local policy, and `own_dns` whether this daemon answers on the port.
@@ -21,8 +25,10 @@ pub(crate) fn choose(
     node: &Node,
     wants_local: bool,
     own_dns: bool,
+    verdicts: Option<&Verdicts>,
 ) -> Choice {
     let all = merge_slices(service, port, family);
+    let standing = |backend: &Backend| verdicts?.standings.get(&backend.socket()).copied();
     let those = |wanted: &dyn Fn(&Endpoint) -> bool| -> Box<[Backend]> {
         all.iter().filter(|(_, endpoint)| wanted(endpoint)).map(|(backend, _)| *backend).collect()
     };
@@ -37,19 +43,38 @@ pub(crate) fn choose(
     let endpoints = all.iter().map(|(_, endpoint)| *endpoint);
     let farthest_ready = endpoints.clone().filter(|it| it.ready).map(distance).max();
     let eligible = |it: &Endpoint| it.ready && Some(distance(it)) == farthest_ready;
-    let farthest_leaving = endpoints.clone().filter(|it| it.serving && it.terminating).map(distance).max();
+    let farthest_leaving = endpoints.filter(|it| it.serving && it.terminating).map(distance).max();
 
-    let hints = Hints::in_force(endpoints.filter(|it| eligible(it)), node.zone.as_deref());
+    let candidates = all.iter().filter(|(_, it)| eligible(it)).map(|(backend, it)| (*it, standing(backend).is_none()));
+    let hints = Hints::in_force(candidates.clone(), node.zone.as_deref());
     let ready = those(&|it| eligible(it) && hints.admit(it));
     let cluster = or_terminating(ready, &|it| Some(distance(it)) == farthest_leaving);
     let here = |endpoint: &Endpoint| wants_local && endpoint.node == Locality::Here;
     let local = or_terminating(those(&|it| it.ready && here(it)), &here);
+
+    let mut ejected = Vec::new();
+    let [cluster, local] = [cluster, local].map(|list| {
+        let is_out = |backend: &Backend| matches!(standing(backend), Some(Standing::Ejected { .. }));
+        if verdicts.is_none() || list.iter().all(is_out) {
+            return list;
+        }
+        ejected.extend(list.iter().copied().filter(is_out));
+        list.into_iter().filter(|backend| !is_out(backend)).collect()
+    });
+    ejected.sort_unstable();
+    ejected.dedup();
+
+    // An attempt that an ejected backend has not answered must not stay with it.
     let draining = (all.iter())
         .filter(|(_, endpoint)| endpoint.ready || endpoint.serving)
         .map(|(backend, _)| *backend)
         .filter(|backend| cluster.binary_search(backend).is_err() && local.binary_search(backend).is_err())
+        .filter(|it| {
+            ejected.binary_search(it).is_err() || standing(it) == Some(Standing::Ejected { may_yet_answer: true })
+        })
         .collect();
-    Choice { cluster, local, draining }
+    let has_spares = !ejected.is_empty() || candidates.count() > cluster.len();
+    Choice { cluster, local, draining, ejected: ejected.into(), has_spares }
 }
 
 /// The endpoints of all slices for this port, sorted, each address and port once.
@@ -95,14 +120,15 @@ enum Hints<'a> {
 }
 
 impl<'a> Hints<'a> {
-    /// A level of hints counts only if every ready endpoint has one, and at least one of them names us.
-    fn in_force<'e>(ready: impl Iterator<Item = &'e Endpoint> + Clone, zone: Option<&'a str>) -> Self {
+    /// A level of hints counts only if every ready endpoint has one, and at least one of them names us and is sound.
+    /// An endpoint is sound unless it keeps failing.
+    fn in_force<'e>(ready: impl Iterator<Item = (&'e Endpoint, bool)> + Clone, zone: Option<&'a str>) -> Self {
         let complete = |hints: &Self| {
-            let hinted = |endpoint: &Endpoint| match hints {
+            let hinted = |(endpoint, _): (&Endpoint, bool)| match hints {
                 Self::Node => endpoint.node_hint != Locality::Unstated,
                 _ => !endpoint.zone_hints().is_empty(),
             };
-            ready.clone().all(hinted) && ready.clone().any(|endpoint| hints.admit(endpoint))
+            ready.clone().all(hinted) && ready.clone().any(|(endpoint, is_sound)| is_sound && hints.admit(endpoint))
         };
         [Some(Self::Node), zone.map(Self::Zone)].into_iter().flatten().find(complete).unwrap_or(Self::Ignored)
     }

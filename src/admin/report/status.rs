@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use portolan_common::config::Mode;
+use portolan_proxy::Ejection;
 use serde::{Deserialize, Serialize};
 
 use super::dns_path::DnsPath;
@@ -29,6 +30,11 @@ pub struct StatusReport {
     pub dns_bypassed_by: Option<String>,
     #[serde(default)]
     pub dns_paths: Vec<DnsPath>,
+    #[serde(default)]
+    pub ejected_count: usize,
+    /// The first thousand backends that are ready, but get no traffic from this node because they fail.
+    #[serde(default)]
+    pub ejected: Vec<Ejection>,
     pub warnings: Vec<String>,
     pub problem_count: usize,
     /// The first thousand.

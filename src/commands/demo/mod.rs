@@ -28,7 +28,7 @@ pub fn main(once: bool) -> anyhow::Result<()> {
     logging::start(&config.log);
     process::run_daemon(async {
         let stop = process::stop_signal()?;
-        let shop = Shop::open(folder.path()).await?;
+        let (mut shop, state_dir) = (Shop::open(folder.path()).await?, folder.path().join(".state"));
         let setup = Setup {
             config,
             config_file: None,
@@ -36,14 +36,14 @@ pub fn main(once: bool) -> anyhow::Result<()> {
             probes: None,
             node_name: NODE.into(),
             source: Source::Manifests(ManifestFolder::open(folder.path(), NODE)?),
-            state_dir: StateDir::open(&folder.path().join(".state"))?,
+            state_dir: StateDir::open(&state_dir)?,
             // Whatever the kernel holds is not the demo's, even when root runs it.
             leftovers: Leftovers::Keep,
         };
         let daemon = Daemon::start(setup)?;
         let readiness = daemon.readiness();
         let visit = async {
-            tour::give(&shop, dns, &readiness).await?;
+            tour::give(&mut shop, dns, &readiness, &state_dir).await?;
             if !once {
                 tour::invite(&shop, dns);
                 std::future::pending::<()>().await;

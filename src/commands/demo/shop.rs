@@ -6,6 +6,7 @@ use std::{fs, io};
 
 use anyhow::Context;
 use hyper::StatusCode;
+use tokio::task::JoinHandle;
 
 use crate::http;
 
@@ -24,21 +25,32 @@ pub struct Shop {
     pub service: SocketAddr,
     pub manifest: PathBuf,
     pod_port: u16,
+    servers: Vec<JoinHandle<()>>,
 }
 
 impl Shop {
     /// Starts the pods, which serve for as long as the runtime does.
     pub async fn open(folder: &Path) -> anyhow::Result<Self> {
         let pod_port = free_port(PODS[0].1, 0)?;
-        for (name, address) in PODS {
-            let listener = tokio::net::TcpListener::bind((address, pod_port)).await;
-            let listener = listener.with_context(|| format!("cannot start a sample backend on {address}"))?;
-            tokio::spawn(http::serve(listener, move |_| http::text(StatusCode::OK, format!("{name}\n"))));
+        let mut servers = Vec::new();
+        for pod in PODS {
+            servers.push(serve(pod, pod_port).await?);
         }
         let service = (CLUSTER_IP, free_port(CLUSTER_IP, SERVICE_PORT)?).into();
-        let shop = Self { service, manifest: folder.join("shop.yaml"), pod_port };
+        let shop = Self { service, manifest: folder.join("shop.yaml"), pod_port, servers };
         shop.write_manifest(PODS.len())?;
         Ok(shop)
+    }
+
+    /// Stops the server of one of the [`PODS`], and leaves the manifest as it is.
+    pub async fn crash(&mut self, pod: usize) {
+        self.servers[pod].abort();
+        let _cancelled = (&mut self.servers[pod]).await;
+    }
+
+    pub async fn restart(&mut self, pod: usize) -> anyhow::Result<()> {
+        self.servers[pod] = serve(PODS[pod], self.pod_port).await?;
+        Ok(())
     }
 
     /// Only the first `ready` pods are ready.
@@ -53,6 +65,12 @@ impl Shop {
             .replace("$ENDPOINTS", &PODS.into_iter().enumerate().map(endpoint).collect::<Vec<_>>().join("\n"));
         fs::write(&self.manifest, text).with_context(|| format!("cannot write {:?}", self.manifest))
     }
+}
+
+async fn serve((name, address): (&'static str, Ipv4Addr), port: u16) -> anyhow::Result<JoinHandle<()>> {
+    let listener = tokio::net::TcpListener::bind((address, port)).await;
+    let listener = listener.with_context(|| format!("cannot start a sample backend on {address}"))?;
+    Ok(tokio::spawn(http::serve(listener, move |_| http::text(StatusCode::OK, format!("{name}\n")))))
 }
 
 /// A port that is free for TCP and UDP: `preferred` if it is, and otherwise any.

@@ -2,12 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
+use portolan_proxy::Ejection;
 
 use super::client::{fetch, resolve};
 use super::shop::{HEADLESS_NAME, PODS, SERVICE_NAME, Shop};
+use crate::admin::report::StatusReport;
+use crate::admin::{self, Request};
 use crate::daemon::state::Readiness;
 
 /// So many that a backend gets none by chance less than once in 10^15 tours.
@@ -15,7 +19,7 @@ const REQUESTS: usize = 90;
 const PATIENCE: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(10);
 
-pub async fn give(shop: &Shop, dns: SocketAddr, readiness: &Readiness) -> anyhow::Result<()> {
+pub async fn give(shop: &mut Shop, dns: SocketAddr, readiness: &Readiness, state_dir: &Path) -> anyhow::Result<()> {
     println!("Portolan is starting on loopback, in userspace mode, with three sample pods behind one Service.");
     eventually(async || match readiness.waiting_for() {
         waiting if waiting.is_empty() => Ok(()),
@@ -35,7 +39,42 @@ pub async fn give(shop: &Shop, dns: SocketAddr, readiness: &Readiness) -> anyhow
     shop.write_manifest(ready)?;
     show(HEADLESS_NAME, &eventually(async || expect_addresses(dns, HEADLESS_NAME, &pod_addresses(ready)).await).await?);
     show_spread(&eventually(async || expect_spread(shop, ready).await).await?);
+
+    let victim = ready - 1;
+    println!("\n4. {} crashes, and the cluster still calls it ready. No request fails.", PODS[victim].0);
+    shop.crash(victim).await;
+    let (requests, ejected) = request_until(shop, state_dir, |ejected| !ejected.is_empty()).await?;
+    ejected.iter().for_each(|it| println!("   {} is {it}", PODS[victim].0));
+    println!("   {requests} requests, all answered");
+
+    println!("\n5. {} starts again, and gets its share back after a trial.", PODS[victim].0);
+    shop.restart(victim).await?;
+    request_until(shop, state_dir, <[Ejection]>::is_empty).await?;
+    show_spread(&eventually(async || expect_spread(shop, ready).await).await?);
     Ok(())
+}
+
+/// Sends requests until the ejected backends are as wanted, and counts them. Each must be answered.
+async fn request_until(
+    shop: &Shop,
+    state_dir: &Path,
+    is_wanted: impl Fn(&[Ejection]) -> bool,
+) -> anyhow::Result<(usize, Vec<Ejection>)> {
+    let (started, mut requests) = (Instant::now(), 0);
+    loop {
+        for _ in 0..10 {
+            fetch(shop.service).await?;
+            requests += 1;
+            tokio::time::sleep(POLL).await;
+        }
+        let state_dir = state_dir.to_owned();
+        let status: StatusReport =
+            tokio::task::spawn_blocking(move || admin::ask(&state_dir, &Request::Status)).await??;
+        if is_wanted(&status.ejected) {
+            return Ok((requests, status.ejected));
+        }
+        ensure!(started.elapsed() < PATIENCE, "the wrong backends are ejected: {:?}", status.ejected);
+    }
 }
 
 pub fn invite(shop: &Shop, dns: SocketAddr) {

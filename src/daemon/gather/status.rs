@@ -41,6 +41,7 @@ pub async fn status(sources: &StatusSources) -> anyhow::Result<StatusReport> {
     };
     let age_seconds = published.cache.read(|cache| cache.data_age(&view, &source)).map(|age| age.as_secs_f64());
     let (mode, fell_back) = published.proxy.read(|proxy| (proxy.mode, proxy.fell_back.clone()));
+    let failover = published.proxy.read(|proxy| proxy.failover.clone());
     let waiting_for = published.readiness.waiting_for();
     Ok(StatusReport {
         version: env!("CARGO_PKG_VERSION").into(),
@@ -57,7 +58,9 @@ pub async fn status(sources: &StatusSources) -> anyhow::Result<StatusReport> {
         no_dns_because,
         dns_paths: if dns_bypassed_by.is_some() { Vec::new() } else { published.dns.get().paths },
         dns_bypassed_by,
-        warnings: [warnings(published, proxy_answered), obstacles].concat(),
+        ejected_count: failover.ejected_count,
+        ejected: failover.ejected,
+        warnings: [warnings(published, proxy_answered), failover.gaps, obstacles].concat(),
         problem_count,
         problems,
     })

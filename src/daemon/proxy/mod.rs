@@ -1,6 +1,7 @@
 //! The proxy part. It chooses the mode at start. While this daemon leads, it waits until the proxy may run, and then
 //! keeps the proxy thread at work.
 
+mod failover_log;
 mod scheduler;
 mod thread;
 mod userspace_guard;
@@ -11,7 +12,7 @@ use std::time::Duration;
 use portolan_common::cache::SharedView;
 use portolan_common::config::{Config, Mode, ProxyConfig};
 use portolan_common::source::Source;
-use portolan_proxy::{Leftovers, Proxy};
+use portolan_proxy::{FailoverReport, Leftovers, Proxy};
 
 pub use self::scheduler::Outputs;
 pub use self::thread::Handle;
@@ -77,6 +78,7 @@ impl ProxyPart {
                 outputs.state.update(|state| {
                     (state.heartbeat, state.queued_since) = (None, None);
                     (state.busy, state.is_failing) = (false, false);
+                    state.failover = FailoverReport::default();
                 });
             }
         }

@@ -9,10 +9,11 @@ use jiff::Timestamp;
 use portolan_common::cache::{Generation, View};
 use portolan_common::config::Config;
 use portolan_common::model::ServiceKey;
-use portolan_proxy::{Drift, HealthChecks};
+use portolan_proxy::{Drift, FailoverReport, HealthChecks};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
+use super::failover_log::FailoverLog;
 use super::thread::{Batch, Command, Event, ProxyThread};
 use crate::daemon::part::until;
 use crate::daemon::state::{Condition, DnsBinding, DnsState, ProxyState, Publisher, Subscriber};
@@ -50,6 +51,7 @@ struct Scheduler<'a> {
     queued: Option<HashSet<ServiceKey>>,
     failures: u32,
     last_drift_warning: Option<Instant>,
+    failover_log: FailoverLog,
 }
 
 /// Keeps the kernel in step with the reconciler's updates. Returns only if the thread has ended.
@@ -71,6 +73,7 @@ pub async fn run(
         queued: None,
         failures: 0,
         last_drift_warning: None,
+        failover_log: FailoverLog::default(),
     };
     scheduler.reconfigure(config.latest());
     loop {
@@ -80,6 +83,7 @@ pub async fn run(
             event = scheduler.thread.next_event() => match event? {
                 Event::Synced { generation, took, outcome } => scheduler.finish(generation, took, outcome),
                 Event::Drifted(drift) => scheduler.repair(drift),
+                Event::Failover { stale, report } => scheduler.fail_over(stale, report),
             },
             () = config.changed() => scheduler.reconfigure(config.get()),
             () = dns.changed() => scheduler.set_dns_declined(dns.read(|dns| dns.declined.is_some())),
@@ -142,6 +146,16 @@ impl Scheduler<'_> {
             }
         }
         self.queue([]);
+    }
+
+    fn fail_over(&mut self, stale: Vec<ServiceKey>, report: FailoverReport) {
+        self.outputs.state.update(|state| {
+            self.failover_log.note(&state.failover, &report, Instant::now());
+            state.failover = report;
+        });
+        if !stale.is_empty() {
+            self.queue(stale);
+        }
     }
 
     fn finish(

@@ -1,4 +1,4 @@
-//! The thread that programs the kernel. It does what it is told, and looks for drift in between.
+//! The thread that programs the kernel. It does what it is told, and looks for drift and dead backends in between.
 
 use std::sync::mpsc::{self as blocking, RecvTimeoutError};
 use std::sync::{Arc, Weak};
@@ -10,7 +10,7 @@ use portolan_common::config::ProxyConfig;
 use portolan_common::model::{Service, ServiceKey};
 use portolan_proxy::explain::PortReport;
 use portolan_proxy::plan::Address;
-use portolan_proxy::{Drift, HealthChecks, Proxy};
+use portolan_proxy::{Drift, FailoverReport, HealthChecks, Proxy};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::daemon::state::{Heartbeat, Subscriber};
@@ -41,6 +41,11 @@ pub enum Event {
         outcome: Result<Option<HealthChecks>, portolan_proxy::Error>,
     },
     Drifted(Drift),
+    /// The report has changed, or `stale` has Services that must be planned again.
+    Failover {
+        stale: Vec<ServiceKey>,
+        report: FailoverReport,
+    },
 }
 
 /// The control thread's end. The thread stops when this is dropped.
@@ -104,7 +109,7 @@ impl Handle {
 }
 
 fn run(mut proxy: Proxy, inbox: &blocking::Receiver<Command>, outbox: &mpsc::Sender<Event>, heartbeat: &Heartbeat) {
-    let mut next_look = Instant::now();
+    let (mut next_look, mut reported) = (Instant::now(), FailoverReport::default());
     loop {
         heartbeat.beat();
         let now = Instant::now();
@@ -113,6 +118,12 @@ fn run(mut proxy: Proxy, inbox: &blocking::Receiver<Command>, outbox: &mpsc::Sen
             let drift = proxy.drift();
             if drift != Drift::None {
                 let _ = outbox.blocking_send(Event::Drifted(drift));
+            } else if let Some(stale) = proxy.watch_backends() {
+                let report = proxy.failover_report();
+                if !stale.is_empty() || report != reported {
+                    reported = report.clone();
+                    let _ = outbox.blocking_send(Event::Failover { stale, report });
+                }
             }
         }
         match inbox.recv_timeout(next_look - now) {

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use portolan_common::config::Mode;
 use portolan_common::histogram::Histogram;
+use portolan_proxy::FailoverReport;
 use tokio::time::Instant;
 
 /// As in kube-proxy: a change that has waited this long for the kernel makes the proxy unhealthy.
@@ -37,6 +38,7 @@ pub struct ProxyState {
     pub sync_failures: u64,
     /// The time that each write of the kernel took.
     pub sync_durations: Histogram,
+    pub failover: FailoverReport,
 }
 
 impl ProxyState {

@@ -106,6 +106,13 @@ impl Host {
         }
     }
 
+    /// Makes TCP repeat a SYN after 1, 3 and 7 s, as most systems do. Since 6.5, Linux begins with five equal pauses.
+    pub fn back_off_at_once(&self) {
+        if self.enter(|| Path::new("/proc/sys/net/ipv4/tcp_syn_linear_timeouts").exists()) {
+            self.sysctl("net.ipv4.tcp_syn_linear_timeouts", "0");
+        }
+    }
+
     /// Gives programs on this host their own /etc/resolv.conf. Those that started after the first call see later ones.
     pub fn set_resolv_conf(&self, text: &str) {
         fs::write(self.path("resolv.conf"), text).expect("write a resolv.conf");

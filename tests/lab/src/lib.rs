@@ -20,12 +20,14 @@
 
 mod addresses;
 mod api_server;
+mod arrivals;
 mod backend;
 mod clients;
 mod cluster;
 mod coredns;
 pub mod dns;
 mod dns_pod;
+mod faults;
 mod firewalls;
 mod host;
 mod kube_proxy;
@@ -44,11 +46,13 @@ mod wait;
 
 pub use addresses::{Addresses, Family, POD_CIDRS, Protocol, SERVICE_CIDRS};
 pub use api_server::ApiServer;
+pub use arrivals::{Arrivals, Attempt};
 pub use backend::Backend;
 pub use clients::Clients;
 pub use cluster::Cluster;
 pub use coredns::CoreDns;
 pub use dns_pod::DnsPod;
+pub use faults::Fault;
 pub use firewalls::{Firewalld, Ufw};
 pub use host::Host;
 pub use kube_proxy::{KubeProxy, KubeProxyMode};

@@ -77,9 +77,10 @@ impl Lab {
     /// Adds `node1` at `192.168.50.11`, then `node2` and so on, with routes between all their pods.
     pub fn add_node(&self, wiring: Wiring) -> Node {
         let mut nodes = self.nodes.lock();
-        assert!(nodes.len() < 40, "the lab has room for 40 nodes");
+        assert!(nodes.len() < 80, "the lab has room for 80 nodes");
         let number = nodes.len() as u8 + 1;
-        let host = self.join_lan(&format!("node{number}"), FIRST_NODE + number - 1, GATEWAY);
+        let mut free = (FIRST_NODE..FIRST_OUTSIDER).filter(|last| Addresses::lan(*last) != UPSTREAM);
+        let host = self.join_lan(&format!("node{number}"), free.nth(nodes.len()).expect("an address"), GATEWAY);
         host.sysctl("net.ipv4.ip_forward", "1");
         host.sysctl("net.ipv6.conf.all.forwarding", "1");
         let node = Node { host, number, wiring, lab_folder: self.folder.clone(), next_pod: Arc::new(AtomicU8::new(2)) };

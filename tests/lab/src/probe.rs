@@ -144,7 +144,7 @@ impl Probe {
         Ok(socket)
     }
 
-    fn start(&self) -> impl Future<Output = Outcome> + use<> {
+    pub(crate) fn start(&self) -> impl Future<Output = Outcome> + use<> {
         let (socket, Self { protocol, target, timeout, .. }) = (self.socket(), self.clone());
         async move {
             let exchange = tokio::time::timeout(timeout, async { first_reply(socket?, protocol, target).await });

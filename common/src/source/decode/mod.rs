@@ -128,6 +128,7 @@ map!(Labels {
 });
 
 map!(Annotations {
+    "portolan/failover" => failover,
     "portolan/ipvs-scheduler" => scheduler,
     "endpoints.kubernetes.io/last-change-trigger-time" => triggered,
 });

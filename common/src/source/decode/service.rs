@@ -128,6 +128,9 @@ fn service(metadata: &Metadata, spec: &Spec, ingress: &[Ingress], problems: &mut
         other_proxy: metadata.labels.as_ref().is_some_and(|labels| labels.proxy_name.is_some()),
         labelled_as_dns: metadata.labels.as_ref().is_some_and(|labels| text(&labels.app) == Some("kube-dns")),
         scheduler: metadata.annotations.as_ref().and_then(|annotations| text(&annotations.scheduler)).map(Into::into),
+        failover: metadata.annotations.as_ref().is_none_or(|annotations| {
+            choice("the annotation portolan/failover:", &annotations.failover, &["true", "false"], problems) == "true"
+        }),
         exposure: (exposure != Exposure::default()).then(|| Box::new(exposure)),
     })
 }

@@ -15,7 +15,8 @@ const ADDRESSES: &[&str] = &["10.96.0.1", "10.244.0.7", "010.1.2.3", "fd00::1", 
 const PROTOCOLS: &[&str] = &["TCP", "UDP", "SCTP"];
 const POLICIES: &[&str] = &["Cluster", "Local"];
 const LABELS: &[&str] = &["k8s-app", "kubernetes.io/service-name", "service.kubernetes.io/service-proxy-name"];
-const ANNOTATIONS: &[&str] = &["portolan/ipvs-scheduler", "endpoints.kubernetes.io/last-change-trigger-time"];
+const ANNOTATIONS: &[&str] =
+    &["portolan/failover", "portolan/ipvs-scheduler", "endpoints.kubernetes.io/last-change-trigger-time"];
 
 /// Makes objects that are mostly right, with some fields absent, empty or wrong.
 struct Dice(StdRng);

@@ -1,10 +1,11 @@
-//! Lists and deletes conntrack entries over netlink.
+//! Lists, reads and deletes conntrack entries over netlink.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use netlink_packet_core::{DefaultNla, NLA_F_NESTED};
-use netlink_packet_netfilter::conntrack::{ConntrackAttribute, ConntrackMessage, ProtoTuple, Tuple};
+use netlink_packet_netfilter::conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Tuple};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use portolan_common::model::{Family, Protocol};
 
@@ -15,6 +16,8 @@ use crate::plan::Address;
 const TUPLE_ORIGINAL: u16 = 1;
 const TUPLE_REPLY: u16 = 2;
 const STATUS: u16 = 3;
+const PROTOCOL_INFO: u16 = 4;
+const TIMEOUT: u16 = 7;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
 const FILTER: u16 = 25;
@@ -22,7 +25,17 @@ const STATUS_MASK: u16 = 26;
 const TUPLE_ZONE: u16 = 3;
 const FILTER_PROTOCOL: u32 = 1 << 3;
 const FILTER_DESTINATION_PORT: u32 = 1 << 5;
+const GET: u8 = 1;
+
+// From linux/netfilter/nf_conntrack_common.h and nf_conntrack_tcp.h.
 const SEEN_REPLY: u32 = 1 << 1;
+const CONFIRMED: u32 = 1 << 3;
+const DESTINATION_NAT: u32 = 1 << 5;
+const FIXED_TIMEOUT: u32 = 1 << 10;
+const OFFLOADED: u32 = 1 << 14;
+/// Established, or closed by one side.
+const OPEN_STATES: [u8; 3] = [3, 4, 5];
+const DATA_UNACKNOWLEDGED: u8 = 0x10;
 
 /// What the kernel is asked to list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,6 +54,26 @@ pub(super) struct Flow {
     pub is_zoned: bool,
 }
 
+/// An open TCP connection that leads to a backend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Connection {
+    pub client: SocketAddr,
+    pub frontend: SocketAddr,
+    pub backend: SocketAddr,
+    /// The client, as the backend sees it.
+    pub seen_as: SocketAddr,
+    /// If not, by IPVS.
+    pub is_translated_by_nftables: bool,
+    id: [u8; 4],
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Progress {
+    /// Of the backend, for something that the client has sent.
+    pub awaits_acknowledgement: bool,
+    pub expires_in: Duration,
+}
+
 pub(super) struct Flows {
     lister: Netlink,
     deleter: Netlink,
@@ -55,23 +88,73 @@ impl Flows {
     /// has had no reply: to cut an established one would undo its backend's graceful shutdown.
     pub fn delete(&mut self, filter: Filter, is_stale: impl Fn(&Flow) -> bool) -> io::Result<usize> {
         let mut outcome = Ok(0);
-        self.lister.dump(&netfilter_message(Some(filter.family), request(filter)), |entry: RawNetfilter| {
-            let entry = entry.attributes();
-            if !decode(entry).is_some_and(|flow| is_stale(&flow)) {
-                return;
-            }
-            // With its id, so that a newer flow between the same ports is spared.
-            let names = [(TUPLE_ORIGINAL, NLA_F_NESTED), (ZONE, 0), (ID, 0)].into_iter().filter_map(|(kind, flags)| {
-                Some(ConntrackAttribute::Other(DefaultNla::new(kind | flags, entry.bytes(kind)?.to_vec())))
-            });
-            let delete = netfilter_message(Some(filter.family), ConntrackMessage::Delete(names.collect()));
-            match (self.deleter.request(&delete, 0), &mut outcome) {
-                (Ok(()), Ok(count)) => *count += 1,
-                (Err(error), _) if error.kind() != io::ErrorKind::NotFound => outcome = Err(error),
-                _ => {}
-            }
-        })?;
+        let unanswered = (filter.protocol != Protocol::Udp).then_some(CONFIRMED);
+        self.lister.dump(
+            &netfilter_message(Some(filter.family), request(filter, unanswered)),
+            |entry: RawNetfilter| {
+                let entry = entry.attributes();
+                if !decode(entry).is_some_and(|flow| is_stale(&flow)) {
+                    return;
+                }
+                // With its id, so that a newer flow between the same ports is spared.
+                let names =
+                    [(TUPLE_ORIGINAL, NLA_F_NESTED), (ZONE, 0), (ID, 0)].into_iter().filter_map(|(kind, flags)| {
+                        Some(ConntrackAttribute::Other(DefaultNla::new(kind | flags, entry.bytes(kind)?.to_vec())))
+                    });
+                let delete = netfilter_message(Some(filter.family), ConntrackMessage::Delete(names.collect()));
+                match (self.deleter.request(&delete, 0), &mut outcome) {
+                    (Ok(()), Ok(count)) => *count += 1,
+                    (Err(error), _) if error.kind() != io::ErrorKind::NotFound => outcome = Err(error),
+                    _ => {}
+                }
+            },
+        )?;
         outcome
+    }
+
+    /// Hands each to `each` as it is listed.
+    pub fn connections(&mut self, filter: Filter, mut each: impl FnMut(Connection)) -> io::Result<()> {
+        let request = netfilter_message(Some(filter.family), request(filter, Some(CONFIRMED | SEEN_REPLY)));
+        self.lister.dump(&request, |entry: RawNetfilter| {
+            decode_connection(entry.attributes()).into_iter().for_each(|(connection, _)| each(connection));
+        })
+    }
+
+    /// `None` once the connection is over.
+    pub fn progress(&mut self, connection: &Connection) -> io::Result<Option<Progress>> {
+        let request = ConntrackMessage::Other { message_type: GET, attributes: vec![connection.tuple()] };
+        match self.lister.get::<RawNetfilter>(&netfilter_message(Some(connection.family()), request)) {
+            Ok(entry) => Ok(decode_connection(entry.attributes()).filter(|now| now.0 == *connection).map(|now| now.1)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn forget(&mut self, connection: &Connection) -> io::Result<()> {
+        let names = [connection.tuple(), DefaultNla::new(ID, connection.id.into())].map(ConntrackAttribute::Other);
+        match self
+            .deleter
+            .request(&netfilter_message(Some(connection.family()), ConntrackMessage::Delete(names.into())), 0)
+        {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            outcome => outcome,
+        }
+    }
+}
+
+impl Connection {
+    fn family(&self) -> Family {
+        Family::of(self.client.ip())
+    }
+
+    fn tuple(&self) -> DefaultNla {
+        let (from, to) = (self.client, self.frontend);
+        let protocol = ProtoTuple::Protocol(Protocol::Tcp.number().into());
+        let tuple = [
+            Tuple::Ip(vec![IPTuple::SourceAddress(from.ip()), IPTuple::DestinationAddress(to.ip())]),
+            Tuple::Proto(vec![protocol, ProtoTuple::SourcePort(from.port()), ProtoTuple::DestinationPort(to.port())]),
+        ];
+        nested(TUPLE_ORIGINAL, &&tuple[..])
     }
 }
 
@@ -88,42 +171,76 @@ pub(crate) fn sweep_backends(backends: &[SocketAddr]) -> io::Result<()> {
 }
 
 /// As plain attributes, because the typed ones lose the flag that the kernel demands on a filter.
-fn request(Filter { protocol, port, .. }: Filter) -> ConntrackMessage {
-    const GET: u8 = 1;
-    const CONFIRMED: u32 = 1 << 3;
+///
+/// `status` says whether the flows have had a reply. One of zero is refused, so it also says that they are confirmed,
+/// as all listed ones are.
+fn request(Filter { protocol, port, .. }: Filter, status: Option<u32>) -> ConntrackMessage {
     let fields = [Some(ProtoTuple::Protocol(protocol.number().into())), port.map(ProtoTuple::DestinationPort)];
     let compared = FILTER_PROTOCOL | port.map_or(0, |_| FILTER_DESTINATION_PORT);
     let mut attributes = vec![
         nested(TUPLE_ORIGINAL, &Tuple::Proto(fields.into_iter().flatten().collect())),
         nested(FILTER, &DefaultNla::new(1, compared.to_ne_bytes().to_vec())),
     ];
-    if protocol != Protocol::Udp {
-        // A status of zero is refused, so this asks for flows that are confirmed, as all listed ones are.
+    if let Some(status) = status {
         let number = |kind, value: u32| DefaultNla::new(kind, value.to_be_bytes().to_vec());
-        attributes.extend([number(STATUS, CONFIRMED), number(STATUS_MASK, CONFIRMED | SEEN_REPLY)]);
+        attributes.extend([number(STATUS, status), number(STATUS_MASK, CONFIRMED | SEEN_REPLY)]);
     }
     ConntrackMessage::Other { message_type: GET, attributes }
 }
 
 /// `None` for a flow that must stay whatever the plans say. Older kernels ignore filters, so nothing rests on them.
 fn decode(entry: Attributes<'_>) -> Option<Flow> {
-    const ADDRESSES: u16 = 1;
-    const PORTS: u16 = 2;
-    const PROTOCOL: u16 = 1;
-    let (original, reply) = (entry.nested(TUPLE_ORIGINAL)?, entry.nested(TUPLE_REPLY)?);
-    let protocol = Protocol::from_number(original.nested(PORTS)?.array::<1>(PROTOCOL)?[0])?;
+    let Tuples { protocol, original: [_, asked], reply: [backend, _], is_zoned } = Tuples::of(entry)?;
     let replied = u32::from_be_bytes(entry.array(STATUS)?) & SEEN_REPLY != 0;
-    if replied && protocol != Protocol::Udp {
+    let flow = Flow { frontend: Address { ip: asked.ip(), protocol, port: asked.port() }, backend, is_zoned };
+    (!replied || protocol == Protocol::Udp).then_some(flow)
+}
+
+/// `None` also for one whose entry is not renewed by its packets, and so says nothing about them.
+fn decode_connection(entry: Attributes<'_>) -> Option<(Connection, Progress)> {
+    const TCP: u16 = 1;
+    const STATE: u16 = 1;
+    const CLIENT_FLAGS: u16 = 4;
+    let (status, tcp) = (u32::from_be_bytes(entry.array(STATUS)?), entry.nested(PROTOCOL_INFO)?.nested(TCP)?);
+    let Tuples { original: [client, frontend], reply: [backend, seen_as], is_zoned, .. } = Tuples::of(entry)?;
+    let is_open = OPEN_STATES.contains(&tcp.array::<1>(STATE)?[0]);
+    if !is_open || is_zoned || backend == frontend || status & (FIXED_TIMEOUT | OFFLOADED) != 0 {
         return None;
     }
-    // The source's attributes are numbered 1 (IPv4), 3 (IPv6) and 2 (port), and the destination's one higher.
-    let end = |tuple: Attributes<'_>, offset: u16| {
-        let addresses = tuple.nested(ADDRESSES)?;
-        let v4 = addresses.array::<4>(1 + offset).map(IpAddr::from);
-        let ip = v4.or_else(|| addresses.array::<16>(3 + offset).map(IpAddr::from))?;
-        Some(SocketAddr::new(ip, u16::from_be_bytes(tuple.nested(PORTS)?.array(2 + offset)?)))
+    let (is_translated_by_nftables, id) = (status & DESTINATION_NAT != 0, entry.array(ID)?);
+    let progress = Progress {
+        awaits_acknowledgement: tcp.array::<2>(CLIENT_FLAGS)?[0] & DATA_UNACKNOWLEDGED != 0,
+        expires_in: Duration::from_secs(u32::from_be_bytes(entry.array(TIMEOUT)?).into()),
     };
-    let asked = end(original, 1)?;
-    let is_zoned = entry.bytes(ZONE).or(original.bytes(TUPLE_ZONE)).is_some();
-    Some(Flow { frontend: Address { ip: asked.ip(), protocol, port: asked.port() }, backend: end(reply, 0)?, is_zoned })
+    Some((Connection { client, frontend, backend, seen_as, is_translated_by_nftables, id }, progress))
+}
+
+struct Tuples {
+    protocol: Protocol,
+    /// The source and the destination.
+    original: [SocketAddr; 2],
+    reply: [SocketAddr; 2],
+    is_zoned: bool,
+}
+
+impl Tuples {
+    fn of(entry: Attributes<'_>) -> Option<Self> {
+        const ADDRESSES: u16 = 1;
+        const PORTS: u16 = 2;
+        const PROTOCOL: u16 = 1;
+        let (original, reply) = (entry.nested(TUPLE_ORIGINAL)?, entry.nested(TUPLE_REPLY)?);
+        // The source's attributes are numbered 1 (IPv4), 3 (IPv6) and 2 (port), and the destination's one higher.
+        let end = |tuple: Attributes<'_>, offset: u16| {
+            let addresses = tuple.nested(ADDRESSES)?;
+            let v4 = addresses.array::<4>(1 + offset).map(IpAddr::from);
+            let ip = v4.or_else(|| addresses.array::<16>(3 + offset).map(IpAddr::from))?;
+            Some(SocketAddr::new(ip, u16::from_be_bytes(tuple.nested(PORTS)?.array(2 + offset)?)))
+        };
+        Some(Self {
+            protocol: Protocol::from_number(original.nested(PORTS)?.array::<1>(PROTOCOL)?[0])?,
+            original: [end(original, 0)?, end(original, 1)?],
+            reply: [end(reply, 0)?, end(reply, 1)?],
+            is_zoned: entry.bytes(ZONE).or(original.bytes(TUPLE_ZONE)).is_some(),
+        })
+    }
 }

@@ -3,7 +3,10 @@
 mod cleaner;
 mod flows;
 mod settings;
+mod stuck;
+mod suspects;
 
 pub(crate) use cleaner::{Cleaner, sweep_now};
 pub(crate) use flows::sweep_backends;
 pub(crate) use settings::tune;
+pub(crate) use stuck::StuckConnections;

@@ -7,7 +7,7 @@ use netlink_packet_netfilter::nftables::{SetAttribute, SetDescription, SetFlags}
 use portolan_common::model::Family;
 
 use super::rule::Field;
-use super::sets::{MAX_AFFINITY_ENTRIES, Set, Values};
+use super::sets::{Set, Values};
 use crate::kernel::netlink::nested;
 
 const NOTE_KEY_ORDER: u8 = 0;
@@ -43,9 +43,9 @@ pub fn attributes(set: Set, family: Family) -> Vec<SetAttribute> {
             notes.extend(note(NOTE_VALUE_TYPEOF, &type_of(value, family)));
         }
     }
-    if set == Set::Affinity {
+    if let Some(limit) = set.limit() {
         flags |= SetFlags::Timeout | SetFlags::Eval;
-        attributes.push(SetAttribute::Description(vec![SetDescription::Size(MAX_AFFINITY_ENTRIES)]));
+        attributes.push(SetAttribute::Description(vec![SetDescription::Size(limit)]));
     } else if set == Set::Lease {
         flags |= SetFlags::Timeout | SetFlags::Eval;
     } else if set == Set::Ranges {
@@ -72,7 +72,7 @@ fn data_type(fields: &[Field], family: Family) -> u32 {
         (Field::Source | Field::Destination, Family::V4) => 7,
         (Field::Source | Field::Destination, Family::V6) => 8,
         (Field::Protocol, _) => 12,
-        (Field::Port, _) => 13,
+        (Field::Port | Field::SourcePort, _) => 13,
         (Field::Tag, _) => 23,
         _ => 4,
     };
@@ -94,6 +94,7 @@ fn type_of(fields: &[Field], family: Family) -> Vec<u8> {
             (Field::Destination, Family::V4) => (EXPRESSION_PAYLOAD, &[12, 12]),
             (Field::Source, Family::V6) => (EXPRESSION_PAYLOAD, &[13, 8]),
             (Field::Destination, Family::V6) => (EXPRESSION_PAYLOAD, &[13, 9]),
+            (Field::SourcePort, _) => (EXPRESSION_PAYLOAD, &[11, 1]),
             (Field::Port, _) => (EXPRESSION_PAYLOAD, &[11, 2]),
             (Field::Protocol, _) => (EXPRESSION_META, &[libc::NFT_META_L4PROTO as u32]),
             (Field::Random(below), _) => (EXPRESSION_NUMGEN, &[libc::NFT_NG_RANDOM as u32, *below, 0]),

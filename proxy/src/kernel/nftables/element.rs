@@ -39,6 +39,8 @@ pub enum Key {
     Member(Tag, Protocol),
     MemberNumber(Tag, Peer),
     Timeout(Tag),
+    /// In one of the sets that only say something about a list or a port.
+    Flag(Set, Tag),
     /// No element, but the chain that writes affinity entries for this many seconds. It comes and goes like one.
     AffinityChain(u32),
 }
@@ -81,6 +83,7 @@ impl Key {
             Self::Member(..) => Set::Members,
             Self::MemberNumber(..) => Set::MemberNumbers,
             Self::Timeout(_) => Set::Timeouts,
+            Self::Flag(set, _) => set,
             Self::AffinityChain(_) => return None,
         })
     }
@@ -100,7 +103,7 @@ impl Key {
             Self::Frontend(Address { ip, protocol, port }) => bytes.ip(ip).protocol(protocol).port(port),
             Self::ClusterIp(ip) => bytes.ip(ip),
             Self::Slot(tag, protocol, slot) => bytes.number(tag.0).protocol(protocol).number(slot.into()),
-            Self::Size(_, tag) | Self::Elsewhere(tag) | Self::Timeout(tag) => bytes.number(tag.0),
+            Self::Size(_, tag) | Self::Elsewhere(tag) | Self::Timeout(tag) | Self::Flag(_, tag) => bytes.number(tag.0),
             Self::Hairpin(ip) => bytes.ip(ip).ip(ip),
             Self::Member(tag, protocol) => bytes.number(tag.0).protocol(protocol),
             Self::MemberNumber(tag, Peer(ip, port)) => bytes.number(tag.0).ip(ip).port(port),
@@ -136,7 +139,10 @@ impl Key {
                 let length = same_bits.sum::<u32>().try_into().ok()?;
                 Self::Range(tag.port(), IpNet::new(bytes.ip()?, length).ok()?)
             }
-            Set::Affinity | Set::Lease => return None,
+            Set::NoFailover | Set::Spares | Set::RefusalsRetried | Set::RefusalsPassedOn => {
+                Self::Flag(set, bytes.tag()?)
+            }
+            _ => return None,
         };
         let (again, end_again) = decoded.encode();
         (decoded.set() == Some(set) && again == key && end_again.as_deref() == end).then_some(decoded)
@@ -157,6 +163,17 @@ impl Value {
         let mut bytes = Reader(data, family);
         if data.len() == size_of::<Tag>() { bytes.tag().map(Self::Tag) } else { bytes.peer().map(Self::Peer) }
     }
+}
+
+/// The key of a set that counts for each backend of a port.
+pub fn decode_counted(family: Family, key: &[u8]) -> Option<(Tag, Peer)> {
+    let mut bytes = Reader(key, family);
+    Some((bytes.tag()?, bytes.peer()?))
+}
+
+/// The key of [`Set::Stuck`].
+pub fn encode_flow(client: SocketAddr, frontend: SocketAddr) -> Vec<u8> {
+    Bytes::default().ip(client.ip()).port(client.port()).ip(frontend.ip()).port(frontend.port()).0
 }
 
 pub fn affinity_chain_name(seconds: u32) -> String {

@@ -8,6 +8,7 @@ pub mod read;
 pub mod rule;
 pub mod sets;
 pub mod tag;
+pub mod timeout;
 pub mod transaction;
 
 use std::io;
@@ -19,7 +20,8 @@ use crate::error::Error;
 use crate::kernel::netlink::Netlink;
 
 pub const TABLE: &str = "portolan";
-/// The table's comment. It changes when the sets do, and a table with another one is replaced whole.
+/// The table's comment. A table with another one is replaced whole, and loses its affinity entries. So it changes only
+/// if a set does. Further sets need no change: a release that does not know them leaves them alone.
 pub const LAYOUT: &str = "Portolan's Services, layout 1";
 /// Asked for, and granted in full to root. A larger load is split into several transactions.
 const MAX_TRANSACTION: usize = 64 << 20;

@@ -8,7 +8,7 @@ use netlink_packet_netfilter::nftables::{
 };
 use portolan_common::model::Family;
 
-use super::element::{Elements, Key, Value, affinity_chain_seconds};
+use super::element::{Elements, Key, Peer, Value, affinity_chain_seconds, decode_counted};
 use super::sets::Set;
 use super::tag::Tag;
 use super::{LAYOUT, TABLE, declare};
@@ -17,6 +17,9 @@ use crate::plan::Address;
 
 /// Other programs' commits interrupt a dump.
 const ATTEMPTS: usize = 5;
+/// Attributes of an element, and of the data in it.
+const KEY: u16 = 1;
+const VALUE: u16 = 1;
 
 pub enum Found {
     Nothing,
@@ -113,19 +116,34 @@ fn listed(message: Attributes<'_>) -> impl Iterator<Item = Attributes<'_>> {
 
 /// `None` if the set holds something that we would not have written.
 fn elements_of(netlink: &mut Netlink, family: Family, set: Set) -> io::Result<Option<Vec<(Key, Value)>>> {
+    Ok(list(netlink, family, set, |element| decode(set, family, element))?.into_iter().collect())
+}
+
+/// The packets that a set has counted for each backend of a port. `None` stands for anything else in it.
+pub fn counters(netlink: &mut Netlink, family: Family, set: Set) -> io::Result<Vec<Option<(Tag, Peer, u64)>>> {
+    const EXPRESSION: u16 = 7;
+    const EXPRESSION_DATA: u16 = 2;
+    const PACKETS: u16 = 2;
+    list(netlink, family, set, |element| {
+        let (tag, peer) = decode_counted(family, element.nested(KEY)?.bytes(VALUE)?)?;
+        Some((tag, peer, u64::from_be_bytes(element.nested(EXPRESSION)?.nested(EXPRESSION_DATA)?.array(PACKETS)?)))
+    })
+}
+
+fn list<T>(
+    netlink: &mut Netlink,
+    family: Family,
+    set: Set,
+    decode: impl Fn(Attributes<'_>) -> T,
+) -> io::Result<Vec<T>> {
     let attributes = vec![SetElementList::Table(TABLE.into()), SetElementList::Set(set.to_string())];
     let request = NfTablesMessage::GetSetElement(SetElementMessage { attributes });
-    let found = dump(netlink, family, request, |message, found: &mut Vec<_>| {
-        found.extend(listed(message).map(|element| decode(set, family, element)));
-    })?;
-    Ok(found.into_iter().collect())
+    dump(netlink, family, request, |message, found: &mut Vec<T>| found.extend(listed(message).map(&decode)))
 }
 
 fn decode(set: Set, family: Family, element: Attributes<'_>) -> Option<(Key, Value)> {
-    const KEY: u16 = 1;
     const DATA: u16 = 2;
     const KEY_END: u16 = 10;
-    const VALUE: u16 = 1;
     const VERDICT: u16 = 2;
     const CHAIN: u16 = 2;
     let plain = |kind| element.nested(kind)?.bytes(VALUE);

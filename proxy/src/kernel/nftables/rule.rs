@@ -1,6 +1,7 @@
 //! Builds a rule clause by clause, as the expressions that `nft` would compile it to.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use ipnet::IpNet;
 use netlink_packet_core::DefaultNla;
@@ -13,14 +14,21 @@ use portolan_common::model::{Family, Protocol};
 use super::element::octets;
 use super::sets::Set;
 use super::tag::Tag;
+use super::timeout;
+use crate::kernel::netlink::nested;
 
 /// The first of the 32-bit registers. Every clause starts afresh from it.
 const FIRST: u32 = libc::NFT_REG32_00 as u32;
 /// Clear of the longest key.
 const SECOND_OPERAND: u32 = FIRST + 8;
+/// The directions of a flow.
+const ORIGINAL: u8 = 0;
+const REPLY: u8 = 1;
 
+pub const CT_STATUS_ASSURED: u32 = 1 << 2;
 pub const CT_STATUS_CONFIRMED: u32 = 1 << 3;
 pub const CT_STATUS_DNAT: u32 = 1 << 5;
+pub const CT_STATE_INVALID: u32 = 1;
 pub const CT_STATE_NEW: u32 = 1 << 3;
 
 /// Something that a rule reads from a packet.
@@ -32,8 +40,16 @@ pub enum Field {
     Source,
     Destination,
     Protocol,
+    SourcePort,
     /// The destination port.
     Port,
+    /// What the client of the packet's flow asked for.
+    FlowDestination,
+    FlowProtocol,
+    FlowPort,
+    /// Where the flow was sent.
+    FlowBackend,
+    FlowBackendPort,
     /// A number below this one.
     Random(u32),
     Mark,
@@ -44,13 +60,23 @@ pub enum Field {
 impl Field {
     /// In bytes, before padding.
     pub fn width(self, family: Family) -> u32 {
-        match (self, family) {
-            (Self::Source | Self::Destination, Family::V6) => 16,
-            (Self::Protocol, _) => 1,
-            (Self::Port, _) => 2,
-            _ => 4,
+        let address = if family == Family::V4 { 4 } else { 16 };
+        match self {
+            Self::Source | Self::Destination | Self::FlowDestination | Self::FlowBackend => address,
+            Self::Protocol | Self::FlowProtocol => 1,
+            Self::SourcePort | Self::Port | Self::FlowPort | Self::FlowBackendPort => 2,
+            Self::Tag | Self::PortTag | Self::Random(_) | Self::Mark | Self::CtState | Self::CtStatus => 4,
         }
     }
+}
+
+/// A packet of TCP's or SCTP's handshake.
+#[derive(Clone, Copy)]
+pub enum Handshake {
+    Opening,
+    Answer,
+    /// Of an opening. TCP's reset of any other segment lacks the ACK flag.
+    Refusal,
 }
 
 #[derive(Clone)]
@@ -128,6 +154,44 @@ impl Rule {
         self.load(Field::Protocol, FIRST).compare(true, [protocol.number()])
     }
 
+    pub fn other_than(self, protocol: Protocol) -> Self {
+        self.load(Field::Protocol, FIRST).compare(false, [protocol.number()])
+    }
+
+    pub fn handshake(self, protocol: Protocol, step: Handshake) -> Self {
+        const SYN: u8 = 0x02;
+        const RST: u8 = 0x04;
+        const ACK: u8 = 0x10;
+        let (tcp_flags, sctp_chunk) = match step {
+            Handshake::Opening => (SYN, 1),
+            Handshake::Answer => (SYN | ACK, 2),
+            Handshake::Refusal => (RST | ACK, 6),
+        };
+        match protocol {
+            Protocol::Sctp => self.protocol(protocol).transport_byte(12).compare(true, [sctp_chunk]),
+            _ => {
+                let flags = self.protocol(protocol).transport_byte(13);
+                flags.mask(FIRST, vec![SYN | RST | ACK], vec![0]).compare(true, [tcp_flags])
+            }
+        }
+    }
+
+    /// `icmp type destination-unreachable`
+    pub fn unreachable(self) -> Self {
+        let (icmp, kind) = if self.family == Family::V4 { (libc::IPPROTO_ICMP, 3) } else { (libc::IPPROTO_ICMPV6, 1) };
+        self.load(Field::Protocol, FIRST).compare(true, [icmp as u8]).transport_byte(0).compare(true, [kind])
+    }
+
+    /// `ct protocol`, which for an ICMP error is that of the flow which it is about.
+    pub fn about(self, protocol: Protocol) -> Self {
+        self.load(Field::FlowProtocol, FIRST).compare(true, [protocol.number()])
+    }
+
+    /// `ct direction reply`
+    pub fn is_reply(self) -> Self {
+        self.conntrack(libc::NFT_CT_DIRECTION, None, FIRST).compare(true, [REPLY])
+    }
+
     pub fn port(self, protocol: Protocol, port: u16) -> Self {
         self.protocol(protocol).load(Field::Port, FIRST).compare(true, port.to_be_bytes())
     }
@@ -151,13 +215,17 @@ impl Rule {
 
     /// Not for a map: Linux 6.1 refuses a look-up in one that does not fetch the value.
     pub fn found_in(self, set: Set) -> Self {
-        self.key(set, set.key()).lookup(set, [])
+        self.found_by(set, set.key())
+    }
+
+    /// [`Self::found_in`], with a key made of other fields.
+    pub fn found_by(self, set: Set, key: &[Field]) -> Self {
+        self.key(set, key).lookup(set, [])
     }
 
     /// `ct original daddr @set`
     pub fn first_sent_to(self, set: Set) -> Self {
-        let key = if self.family == Family::V4 { libc::NFT_CT_DST_IP } else { libc::NFT_CT_DST_IP6 };
-        self.other("ct", [number(1, FIRST), number(2, key as u32), DefaultNla::new(3, vec![0])]).lookup(set, [])
+        self.found_by(set, &[Field::FlowDestination])
     }
 
     pub fn absent_from(self, set: Set) -> Self {
@@ -183,7 +251,12 @@ impl Rule {
 
     /// Sets the tag to what the map holds. The rule ends if it holds nothing.
     pub fn tag_from(self, map: Set) -> Self {
-        self.key(map, map.key()).fetch(map).store(MetaKey::Priority)
+        self.tag_by(map, map.key())
+    }
+
+    /// [`Self::tag_from`], with a key made of other fields.
+    pub fn tag_by(self, map: Set, key: &[Field]) -> Self {
+        self.key(map, key).fetch(map).store(MetaKey::Priority)
     }
 
     pub fn add_mark(self, bits: u32) -> Self {
@@ -213,12 +286,19 @@ impl Rule {
         self.edit_affinity(libc::NFT_DYNSET_OP_UPDATE as u32, &[Field::Source, Field::PortTag], Some(timeout))
     }
 
-    /// `update @lease { daddr timeout … }`
-    pub fn renew_lease(self, term: std::time::Duration) -> Self {
-        let name = DefaultNla::new(1, format!("{}\0", Set::Lease).into_bytes());
-        let timeout = DefaultNla::new(6, (term.as_millis() as u64).to_be_bytes().to_vec());
-        let attributes = [name, number(3, libc::NFT_DYNSET_OP_UPDATE as u32), number(4, FIRST), timeout];
-        self.key(Set::Lease, Set::Lease.key()).other("dynset", attributes)
+    /// `update @set { key timeout … }`. The rule ends if the set is full.
+    pub fn update(self, set: Set, key: &[Field], term: Duration) -> Self {
+        self.update_with(set, key, term, None)
+    }
+
+    /// `update @set { key timeout … counter }`
+    pub fn count(self, set: Set, key: &[Field], term: Duration) -> Self {
+        self.update_with(set, key, term, Some(nested(7, &DefaultNla::new(1, b"counter\0".to_vec()))))
+    }
+
+    /// `ct timeout set`. It takes effect only on the first packet of a flow.
+    pub fn set_timeout(self, name: &str) -> Self {
+        self.other("objref", [number(1, timeout::OBJECT_TYPE), DefaultNla::new(2, format!("{name}\0").into_bytes())])
     }
 
     pub fn forget_affinity(self) -> Self {
@@ -254,9 +334,13 @@ impl Rule {
     pub fn refuse(self) -> [Self; 2] {
         let port_unreachable = DefaultNla::new(2, vec![if self.family == Family::V4 { 3 } else { 4 }]);
         [
-            self.clone().protocol(Protocol::Tcp).other("reject", [number(1, libc::NFT_REJECT_TCP_RST as u32)]),
+            self.clone().reset(),
             self.other("reject", [number(1, libc::NFT_REJECT_ICMP_UNREACH as u32), port_unreachable]),
         ]
+    }
+
+    pub fn reset(self) -> Self {
+        self.protocol(Protocol::Tcp).other("reject", [number(1, libc::NFT_REJECT_TCP_RST as u32)])
     }
 
     /// `vmap`
@@ -270,6 +354,11 @@ impl Rule {
 
     pub fn drop(self) -> Self {
         self.verdict(Verdict::Other(libc::NF_DROP as u32), None)
+    }
+
+    /// `return`
+    pub fn leave(self) -> Self {
+        self.verdict(Verdict::Return, None)
     }
 
     pub fn jump(self, chain: &str) -> Self {
@@ -299,25 +388,51 @@ impl Rule {
             (Field::Destination, Family::V4) => (network, 16),
             (Field::Source, Family::V6) => (network, 8),
             (Field::Destination, Family::V6) => (network, 24),
+            (Field::SourcePort, _) => (transport, 0),
             (Field::Port, _) => (transport, 2),
             (Field::Tag, _) => return self.meta(MetaKey::Priority, register),
             (Field::PortTag, _) => return self.load(Field::Tag, register).mask_number(register, Tag::PORT, 0),
             (Field::Protocol, _) => return self.meta(MetaKey::L4Proto, register),
             (Field::Mark, _) => return self.meta(MetaKey::Mark, register),
-            (Field::CtState, _) => {
-                return self.other("ct", [number(1, register), number(2, libc::NFT_CT_STATE as u32)]);
+            (Field::CtState, _) => return self.conntrack(libc::NFT_CT_STATE, None, register),
+            (Field::CtStatus, _) => return self.conntrack(libc::NFT_CT_STATUS, None, register),
+            (Field::FlowProtocol, _) => return self.conntrack(libc::NFT_CT_PROTOCOL, None, register),
+            (Field::FlowDestination, Family::V4) => {
+                return self.conntrack(libc::NFT_CT_DST_IP, Some(ORIGINAL), register);
             }
-            (Field::CtStatus, _) => {
-                return self.other("ct", [number(1, register), number(2, libc::NFT_CT_STATUS as u32)]);
-            }
+            (Field::FlowDestination, _) => return self.conntrack(libc::NFT_CT_DST_IP6, Some(ORIGINAL), register),
+            (Field::FlowPort, _) => return self.conntrack(libc::NFT_CT_PROTO_DST, Some(ORIGINAL), register),
+            (Field::FlowBackend, Family::V4) => return self.conntrack(libc::NFT_CT_SRC_IP, Some(REPLY), register),
+            (Field::FlowBackend, _) => return self.conntrack(libc::NFT_CT_SRC_IP6, Some(REPLY), register),
+            (Field::FlowBackendPort, _) => return self.conntrack(libc::NFT_CT_PROTO_SRC, Some(REPLY), register),
             (Field::Random(below), _) => {
                 return self
                     .other("numgen", [number(1, register), number(2, below), number(3, libc::NFT_NG_RANDOM as u32)]);
             }
         };
-        let length = Payload::Len(field.width(self.family));
-        let destination = Payload::DestinationRegister(register.into());
-        self.push(Expressions::Payload(vec![destination, Payload::Base(base as u32), Payload::Offset(offset), length]))
+        let length = field.width(self.family);
+        self.payload(base, offset, length, register)
+    }
+
+    fn payload(self, base: i32, offset: u32, length: u32, register: u32) -> Self {
+        let (destination, base) = (Payload::DestinationRegister(register.into()), Payload::Base(base as u32));
+        self.push(Expressions::Payload(vec![destination, base, Payload::Offset(offset), Payload::Len(length)]))
+    }
+
+    fn transport_byte(self, offset: u32) -> Self {
+        self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, offset, 1, FIRST)
+    }
+
+    fn conntrack(self, key: i32, direction: Option<u8>, register: u32) -> Self {
+        let direction = direction.map(|direction| DefaultNla::new(3, vec![direction]));
+        self.other("ct", [number(1, register), number(2, key as u32)].into_iter().chain(direction))
+    }
+
+    fn update_with(self, set: Set, key: &[Field], term: Duration, statement: Option<DefaultNla>) -> Self {
+        let name = DefaultNla::new(1, format!("{set}\0").into_bytes());
+        let timeout = DefaultNla::new(6, (term.as_millis() as u64).to_be_bytes().to_vec());
+        let attributes = [name, number(3, libc::NFT_DYNSET_OP_UPDATE as u32), number(4, FIRST), timeout];
+        self.key(set, key).other("dynset", attributes.into_iter().chain(statement))
     }
 
     fn key(mut self, set: Set, fields: &[Field]) -> Self {

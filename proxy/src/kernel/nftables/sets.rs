@@ -2,12 +2,14 @@
 
 use std::fmt;
 
-use super::rule::Field::{self, Destination, Port, Protocol, Random, Source, Tag};
+use super::rule::Field::{self, Destination, Port, Protocol, Random, Source, SourcePort, Tag};
 
 /// Lists of up to 2^16 backends, which is as many as a slot number of `u16` can count.
 pub const MAX_SIZE_CLASS: u8 = 16;
 /// With the map full, new clients are balanced, and get no affinity entry.
 pub const MAX_AFFINITY_ENTRIES: u32 = 262_144;
+/// For each set that handshakes write. The kernel sizes a new set by the low 16 bits of this, so it starts small.
+pub const MAX_EVIDENCE: u32 = 65_536;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Set {
@@ -31,6 +33,33 @@ pub enum Set {
     Affinity,
     /// Of the DNS table: the addresses on which a daemon has lately shown that it answers. Only packets write it.
     Lease,
+
+    /// The ports whose dead backends are left alone.
+    NoFailover,
+    /// The lists of one backend that ejection or hints keep others out of.
+    Spares,
+    /// The lists with [`Refusals::Retried`](crate::plan::Refusals::Retried).
+    RefusalsRetried,
+    /// Those with [`Refusals::PassedOn`](crate::plan::Refusals::PassedOn).
+    RefusalsPassedOn,
+
+    /// Counts the connection attempts of known clients at each backend of a port. Only packets write it and the rest.
+    Tried,
+    TriedByOthers,
+    Answered,
+    Refused,
+    /// The clients that a port has answered lately.
+    KnownClients,
+    /// The lists that have answered a moment ago.
+    Answering,
+    /// The backends that have lately been given only a second to answer.
+    Hurried,
+    /// Those that have answered later than that.
+    Slow,
+    /// The addresses whose flows IPVS has balanced lately.
+    SentToIpvs,
+    /// Of the table that resets connections: their clients' packets.
+    Stuck,
 }
 
 pub enum Values {
@@ -40,25 +69,54 @@ pub enum Values {
 }
 
 impl Set {
+    pub const OF_HANDSHAKES: [Self; 9] = [
+        Self::Tried,
+        Self::TriedByOthers,
+        Self::Answered,
+        Self::Refused,
+        Self::KnownClients,
+        Self::Answering,
+        Self::Hurried,
+        Self::Slow,
+        Self::SentToIpvs,
+    ];
+
+    /// Those that every table of Services has.
     pub fn all() -> impl Iterator<Item = Self> {
         [Self::Frontends, Self::NodePorts, Self::ClusterIps, Self::Backends, Self::Elsewhere, Self::Ranges]
             .into_iter()
             .chain([Self::Hairpin, Self::Members, Self::MemberNumbers, Self::Timeouts, Self::Affinity])
             .chain((0..=MAX_SIZE_CLASS).map(Self::Size))
+            .chain([Self::NoFailover, Self::Spares, Self::RefusalsRetried, Self::RefusalsPassedOn])
+    }
+
+    /// How many elements packets may add.
+    pub fn limit(self) -> Option<u32> {
+        match self {
+            Self::Affinity => Some(MAX_AFFINITY_ENTRIES),
+            _ => Self::OF_HANDSHAKES.contains(&self).then_some(MAX_EVIDENCE),
+        }
     }
 
     pub fn key(self) -> &'static [Field] {
         match self {
             Self::Frontends => &[Destination, Protocol, Port],
             Self::NodePorts => &[Protocol, Port],
-            Self::ClusterIps | Self::Lease => &[Destination],
+            Self::ClusterIps | Self::Lease | Self::SentToIpvs => &[Destination],
             Self::Backends => &[Tag, Protocol, Random(2)],
             Self::Size(_) | Self::Elsewhere | Self::Timeouts => &[Tag],
             Self::Ranges => &[Tag, Source],
             Self::Hairpin => &[Source, Destination],
             Self::Members => &[Tag, Protocol],
-            Self::MemberNumbers => &[Tag, Destination, Port],
-            Self::Affinity => &[Source, Tag],
+            Self::MemberNumbers | Self::Tried | Self::TriedByOthers | Self::Answered | Self::Refused => {
+                &[Tag, Destination, Port]
+            }
+            Self::Affinity | Self::KnownClients => &[Source, Tag],
+            Self::NoFailover | Self::Spares | Self::RefusalsRetried | Self::RefusalsPassedOn | Self::Answering => {
+                &[Tag]
+            }
+            Self::Hurried | Self::Slow => &[Destination, Port],
+            Self::Stuck => &[Source, SourcePort, Destination, Port],
         }
     }
 
@@ -67,9 +125,7 @@ impl Set {
             Self::Frontends | Self::NodePorts | Self::MemberNumbers | Self::Affinity => Values::Fields(&[Tag]),
             Self::Backends | Self::Members => Values::Fields(&[Destination, Port]),
             Self::Timeouts => Values::Verdict,
-            Self::ClusterIps | Self::Size(_) | Self::Elsewhere | Self::Ranges | Self::Hairpin | Self::Lease => {
-                Values::None
-            }
+            _ => Values::None,
         }
     }
 }
@@ -91,6 +147,20 @@ impl fmt::Display for Set {
             // Layout 1 fixes this name.
             Self::Affinity => "pins",
             Self::Lease => "lease",
+            Self::NoFailover => "no_failover",
+            Self::Spares => "spares",
+            Self::RefusalsRetried => "refusals_retried",
+            Self::RefusalsPassedOn => "refusals_passed_on",
+            Self::Tried => "tried",
+            Self::TriedByOthers => "tried_by_others",
+            Self::Answered => "answered",
+            Self::Refused => "refused",
+            Self::KnownClients => "known_clients",
+            Self::Answering => "answering",
+            Self::Hurried => "hurried",
+            Self::Slow => "slow",
+            Self::SentToIpvs => "sent_to_ipvs",
+            Self::Stuck => "stuck",
         })
     }
 }

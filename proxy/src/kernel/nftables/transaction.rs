@@ -13,10 +13,10 @@ use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessa
 use parking_lot::Mutex;
 use portolan_common::model::Family;
 
-use super::declare;
 use super::element::{Edit, Key, Value, affinity_chain_name};
 use super::rule::{Chain, verdict};
 use super::sets::Set;
+use super::{declare, timeout};
 use crate::error::Error;
 use crate::kernel::netlink::{Netlink, Outgoing, netfilter_message};
 
@@ -79,6 +79,24 @@ impl Transaction {
         // Any number will do that no other set of the transaction has.
         attributes.extend([SetAttribute::Table(self.table.clone()), SetAttribute::Id(self.purposes.len() as u32)]);
         self.push(NfTablesMessage::NewSet(SetMessage { attributes }), NLM_F_CREATE, format!("create set {set}"));
+    }
+
+    /// For a set that no [`Key`] stands for.
+    pub fn add_keys(&mut self, set: Set, keys: impl Iterator<Item = Vec<u8>>) {
+        let element = |key| ListAttribute::Element(vec![SetElementAttribute::Key(DataAttribute::Value(key))]);
+        self.elements(set, true, keys.map(element));
+    }
+
+    pub fn add_timeout(&mut self, name: &str) {
+        let mut attributes = timeout::identity(&self.table, name);
+        attributes.push(timeout::contents(self.family));
+        self.push(NfTablesMessage::NewObject(attributes), NLM_F_CREATE, "create a conntrack timeout policy".into());
+    }
+
+    /// Its flows go on with the timeouts of the sysctls.
+    pub fn delete_timeout(&mut self, name: &str) {
+        let attributes = timeout::identity(&self.table, name);
+        self.push(NfTablesMessage::DeleteObject(attributes), 0, format!("delete the timeout policy {name:?}"));
     }
 
     pub fn delete_all_rules(&mut self) {

@@ -24,6 +24,7 @@ use crate::kernel::{Drift, ipvs_link, sysctl};
 use crate::modes::nftables::Nftables;
 use crate::modes::unserved::Unserved;
 use crate::modes::{Dataplane, periodic};
+use crate::plan::failover::Evidence;
 use crate::plan::{Address, Change, Host, Plan, Plans};
 
 /// Without it nothing is masqueraded, and replies are lost.
@@ -112,6 +113,14 @@ impl Dataplane for Ipvs {
 
     fn unserved(&self) -> Vec<(ServiceKey, String)> {
         self.schedulers.list().chain(self.table.unserved()).chain(self.frontends.lock().unserved()).collect()
+    }
+
+    fn gather(&mut self, evidence: &mut Evidence) -> Result<(), Error> {
+        self.table.gather(evidence)
+    }
+
+    fn failover_gaps(&self) -> Vec<String> {
+        self.table.failover_gaps()
     }
 
     fn take_withdrawn(&mut self) -> Vec<Address> {

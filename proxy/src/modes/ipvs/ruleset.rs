@@ -1,22 +1,28 @@
 //! The rules of IPVS mode: those of nftables mode, with a way out to IPVS before a backend is drawn.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
-use netlink_packet_netfilter::nftables::InetHookNumber::LocalIn;
+use netlink_packet_netfilter::nftables::InetHookNumber::{LocalIn, PostRouting};
 use portolan_common::model::{Family, Protocol};
 
+use crate::kernel::nftables::SOURCE_PRIORITY;
 use crate::kernel::nftables::rule::{CT_STATE_NEW, CT_STATUS_DNAT, Chain, Field, Rule};
 use crate::kernel::nftables::sets::{MAX_SIZE_CLASS, Set};
 use crate::kernel::nftables::tag::Tag;
+use crate::modes::nftables::failover::{Failover, Parts};
 use crate::modes::nftables::ruleset::{self, Rules};
 use crate::plan::Host;
 
 /// What nftables mode calls `service`. It balances, refuses and drops without IPVS.
 const WITHOUT_IPVS: &str = "without_ipvs";
+/// Longer than any handshake.
+const SENT_LATELY: Duration = Duration::from_secs(120);
 
-pub(super) fn chains(host: &Host, family: Family) -> Vec<Chain> {
+pub(super) fn chains(host: &Host, family: Family, parts: Option<&Parts>) -> Vec<Chain> {
     let rules = Rules { host, family };
-    let mut chains = ruleset::chains(host, family);
+    let failover = parts.map(|parts| Failover { rules: &rules, parts });
+    let mut chains = ruleset::chains(host, family, parts);
     for chain in &mut chains {
         match chain.name.as_str() {
             "service" => chain.name = WITHOUT_IPVS.into(),
@@ -29,15 +35,35 @@ pub(super) fn chains(host: &Host, family: Family) -> Vec<Chain> {
                 let hairpin = rules.rule().found_in(Set::Hairpin);
                 chain.rules.extend([hairpin.clone().on_this_host(Field::Source).accept(), hairpin.masquerade()]);
             }
+            name if name.starts_with(ruleset::TRANSLATED) => {
+                let reply = failover.iter().map(|it| it.is_reply(rules.rule()).first_sent_to(Set::SentToIpvs));
+                chain.rules.extend(reply.map(|rule| rule.goto("reply")));
+            }
             _ => {}
         }
     }
     // Translating to the same address keeps the rules that kube-proxy may have left from seeing the flow.
     // Each rule names its protocol, or `nft` could not load a ruleset that it has saved.
     let in_place = Protocol::ALL.map(|protocol| rules.rule().protocol(protocol).clear_tag().dnat_in_place());
-    chains.extend([Chain::new("to_ipvs", in_place), service(&rules)]);
+    let note = parts.map(|_| rules.rule().update(Set::SentToIpvs, Set::SentToIpvs.key(), SENT_LATELY));
+    chains.extend([Chain::new("to_ipvs", note.into_iter().chain(in_place)), service(&rules)]);
     chains.extend(guard(&rules));
+    chains.extend(failover.iter().flat_map(count_attempts));
     chains
+}
+
+/// IPVS chooses the backend long after our translation, so attempts are counted as they leave. It keeps a connection
+/// with its backend whatever becomes of the conntrack entry, until the weight is 0. So the entry need not expire.
+fn count_attempts(failover: &Failover<'_>) -> [Chain; 3] {
+    let rule = failover.rules.rule();
+    let balanced = rule.clone().any_bit(Field::CtState, CT_STATE_NEW).bits(Field::CtStatus, CT_STATUS_DNAT, 0);
+    let balanced = failover.openings(&balanced.first_sent_to(Set::SentToIpvs));
+    let ours = balanced.iter().flat_map(|rule| failover.of_a_frontend(rule)).map(|rule| rule.goto("balanced"));
+    [
+        Chain::new("balanced_postrouting", ours).filter(PostRouting, SOURCE_PRIORITY - 1),
+        Chain::new("balanced", [rule.clone().jump("ipvs_attempt"), rule.clear_tag()]),
+        failover.attempt("ipvs_attempt", false),
+    ]
 }
 
 fn service(rules: &Rules<'_>) -> Chain {

@@ -1,9 +1,12 @@
 //! nftables mode: fixed rules, with Services as set elements, written over netlink.
 //!
-//! `ruleset` has the rules and `layout` the elements.
+//! `ruleset` and `failover` have the rules, and `layout` the elements.
 
+mod evidence;
+pub(super) mod failover;
 mod layout;
 pub(super) mod ruleset;
+mod support;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -11,7 +14,10 @@ use std::sync::Arc;
 
 use portolan_common::model::{Family, ServiceKey};
 
+use self::evidence::Counters;
+use self::failover::Parts;
 use self::layout::{Excess, Layout};
+use self::support::Support;
 use crate::error::Error;
 use crate::kernel::Drift;
 use crate::kernel::netlink::Netlink;
@@ -20,14 +26,24 @@ use crate::kernel::nftables::inherited::boot_chain;
 use crate::kernel::nftables::monitor::{self, Monitor};
 use crate::kernel::nftables::read::{self, Found};
 use crate::kernel::nftables::rule::Chain;
+use crate::kernel::nftables::sets::MAX_EVIDENCE;
 use crate::kernel::nftables::transaction::{self, BYTES_PER_EDIT, Transaction};
-use crate::kernel::nftables::{LAYOUT, TABLE, open};
+use crate::kernel::nftables::{LAYOUT, TABLE, open, timeout};
 use crate::modes::Dataplane;
 use crate::modes::unserved::Unserved;
+use crate::plan::failover::Evidence;
 use crate::plan::{Address, Change, Host, Plan, Plans};
 
 /// Makes the chains of a table, around the sets that [`Layout`] fills.
-type Ruleset = fn(&Host, Family) -> Vec<Chain>;
+type Ruleset = fn(&Host, Family, Option<&Parts>) -> Vec<Chain>;
+
+/// What a table holds besides its rules.
+#[derive(Default)]
+struct Held {
+    elements: Elements,
+    chains: Vec<String>,
+    timeouts: Vec<String>,
+}
 
 pub(crate) struct Nftables {
     netlink: Netlink,
@@ -37,6 +53,8 @@ pub(crate) struct Nftables {
     host: Option<Host>,
     /// A family gets a table only once it has a use for one.
     layouts: BTreeMap<Family, Layout>,
+    support: Support,
+    counters: BTreeMap<Family, Counters>,
     withdrawn: Vec<Address>,
     unserved: Unserved<Address, Excess>,
     /// Started only after the first load, which any listener makes half as slow again.
@@ -55,24 +73,35 @@ impl Nftables {
     pub fn with_ruleset(host: &Host, ruleset: Ruleset) -> Result<Self, Error> {
         let (mut netlink, room) = open()?;
         let family = host.node_addresses.first().map_or(Family::V4, |address| Family::of(*address));
-        let mut trial = Transaction::new(family, "portolan_trial");
-        trial.add_table(LAYOUT, false);
-        trial.add_sets();
-        trial.add_chains(ruleset(host, family));
-        trial.add_chains(vec![ruleset::affinity_chain(family, 1)]);
-        trial.check(&mut netlink)?;
-        let (host, layouts, withdrawn, unserved, monitor) = Default::default();
-        Ok(Self { netlink, room, ruleset, host, layouts, withdrawn, unserved, monitor, unobserved: false })
+        let try_with = |netlink: &mut Netlink, parts: &Parts| {
+            let mut trial = support::trial(family, parts);
+            trial.add_chains(ruleset(host, family, Some(parts)));
+            trial.add_chains(vec![ruleset::affinity_chain(family, 1)]);
+            trial.check(netlink)
+        };
+        let mut support = Support::full();
+        if try_with(&mut netlink, &support.parts).is_err() {
+            support = Support::probe(&mut netlink, family);
+            try_with(&mut netlink, &support.parts)?;
+        }
+        let (host, layouts, counters, withdrawn, unserved, monitor, unobserved) = Default::default();
+        Ok(Self { netlink, room, ruleset, host, layouts, support, counters, withdrawn, unserved, monitor, unobserved })
+    }
+
+    fn fails_over(&self) -> bool {
+        self.host.as_ref().is_some_and(|host| host.failover)
     }
 
     fn full_sync_family(&mut self, host: &Host, family: Family, plans: &[&Arc<Plan>]) -> Result<(), Error> {
         let found = read::table(&mut self.netlink, family);
         let unused = plans.is_empty() && !host.service_cidrs.iter().any(|range| Family::of(range.addr()) == family);
-        match found.map_err(Error::when(format!("cannot read {family} table {TABLE}")))? {
+        let unreadable = || Error::when(format!("cannot read {family} table {TABLE}"));
+        match found.map_err(unreadable())? {
             Found::Nothing if unused => return Ok(()),
-            Found::Nothing => return self.load(host, Transaction::new(family, TABLE), Elements::default(), &[], plans),
+            Found::Nothing => return self.load(host, Transaction::new(family, TABLE), Held::default(), plans),
             Found::Table { elements, chains } => {
-                match self.load(host, Transaction::new(family, TABLE), elements, &chains, plans) {
+                let timeouts = timeout::held(&mut self.netlink, family).map_err(unreadable())?;
+                match self.load(host, Transaction::new(family, TABLE), Held { elements, chains, timeouts }, plans) {
                     // A set or chain of one of our names is not as we declare it.
                     Err(error) if matches!(error.cause.raw_os_error(), Some(libc::EEXIST | libc::EOPNOTSUPP)) => {}
                     outcome => return outcome,
@@ -84,7 +113,7 @@ impl Nftables {
         // The old rules may refuse for an instant. Removing them first would leave none for the whole load.
         let mut transaction = Transaction::new(family, TABLE);
         transaction.delete_table();
-        self.load(host, transaction, Elements::default(), &[], plans)
+        self.load(host, transaction, Held::default(), plans)
     }
 
     /// Writes all rules anew, which no packet can notice, and edits the `held` elements into those of `plans`.
@@ -92,18 +121,19 @@ impl Nftables {
         &mut self,
         host: &Host,
         mut transaction: Transaction,
-        held: Elements,
-        held_chains: &[String],
+        held: Held,
         plans: &[&Arc<Plan>],
     ) -> Result<(), Error> {
         let family = transaction.family();
-        let mut chains = (self.ruleset)(host, family);
+        let parts = host.failover.then_some(&self.support.parts);
+        let mut chains = (self.ruleset)(host, family, parts);
         chains.extend(boot_chain());
-        let (layout, mut edits) = Layout::from_kernel(held, plans.iter().copied());
+        let (layout, mut edits) = Layout::from_kernel(held.elements, plans.iter().copied());
         transaction.add_table(LAYOUT, false);
         transaction.add_sets();
         transaction.delete_all_rules();
-        for name in held_chains.iter().filter(|name| !chains.iter().any(|chain| chain.name == **name)) {
+        parts.iter().for_each(|parts| support::declare(&mut transaction, parts, &held.timeouts));
+        for name in held.chains.iter().filter(|name| !chains.iter().any(|chain| chain.name == **name)) {
             match affinity_chain_seconds(name).map(Key::AffinityChain) {
                 Some(key) if layout.shares(key) => {}
                 Some(key) => edits.push(Edit::Delete(key)),
@@ -144,6 +174,7 @@ impl Nftables {
 impl Dataplane for Nftables {
     fn full_sync(&mut self, host: &Host, plans: &Plans) -> Result<(), Error> {
         self.layouts.clear();
+        self.support.follow_sysctls();
         self.unserved.retain(|address| plans.contains_key(&address));
         self.host = Some(host.clone());
         let before = monitor::foreign_commits(&mut self.netlink);
@@ -163,7 +194,8 @@ impl Dataplane for Nftables {
 
     fn drift(&mut self) -> Drift {
         self.unserved.log();
-        let earlier = if std::mem::take(&mut self.unobserved) { Drift::Possible } else { Drift::None };
+        let is_outdated = std::mem::take(&mut self.unobserved) || (self.fails_over() && self.support.is_outdated());
+        let earlier = if is_outdated { Drift::Possible } else { Drift::None };
         self.monitor.as_mut().map_or(Drift::None, Monitor::drift).max(earlier)
     }
 
@@ -193,6 +225,26 @@ impl Dataplane for Nftables {
 
     fn unserved(&self) -> Vec<(ServiceKey, String)> {
         self.unserved.list().collect()
+    }
+
+    fn gather(&mut self, evidence: &mut Evidence) -> Result<(), Error> {
+        if !self.fails_over() || !self.support.parts.counters {
+            self.counters.clear();
+            return Ok(());
+        }
+        let read = self.layouts.iter().try_for_each(|(family, layout)| {
+            self.counters.entry(*family).or_default().read(&mut self.netlink, *family, layout, evidence)
+        });
+        read.map_err(Error::when(format!("cannot read the counters of table {TABLE}")))
+    }
+
+    fn failover_gaps(&self) -> Vec<String> {
+        let full = self.counters.iter().filter(|(_, counters)| counters.is_full).map(|(family, _)| {
+            format!(
+                "dead {family} backends are not ejected, because nearly {MAX_EVIDENCE} are in use, which is the limit"
+            )
+        });
+        self.support.gaps.iter().filter(|_| self.fails_over()).cloned().chain(full).collect()
     }
 
     fn take_withdrawn(&mut self) -> Vec<Address> {

@@ -6,33 +6,40 @@ use ipnet::IpNet;
 use netlink_packet_netfilter::nftables::InetHookNumber::{Forward, LocalOut, PostRouting, PreRouting};
 use portolan_common::model::Family;
 
+use super::failover::{Failover, Parts};
 use crate::kernel::nftables::element::affinity_chain_name;
-use crate::kernel::nftables::rule::{CT_STATE_NEW, CT_STATUS_CONFIRMED, CT_STATUS_DNAT, Chain, Field, Rule};
+use crate::kernel::nftables::rule::{
+    CT_STATE_NEW, CT_STATUS_ASSURED, CT_STATUS_CONFIRMED, CT_STATUS_DNAT, Chain, Field, Rule,
+};
 use crate::kernel::nftables::sets::{MAX_SIZE_CLASS, Set};
 use crate::kernel::nftables::tag::Tag;
 use crate::kernel::nftables::{SOURCE_PRIORITY, TRANSLATE_PRIORITY};
 use crate::plan::{Host, LocalPods};
 
+/// How the names of the chains start that see every packet, after translation.
+pub const TRANSLATED: &str = "translated_";
 const TRANSLATED_PRIORITY: i32 = -99;
 /// A chain's priority cannot be changed, so a new one needs a new name. Other releases have `source`, at 100.
 pub const SOURCE_CHAIN: &str = "source_nat";
 /// More than half of a size class's slots are filled, so all draws miss less than once in 65,536 times.
 const DRAWS: usize = 16;
 
-pub fn chains(host: &Host, family: Family) -> Vec<Chain> {
+/// Without `parts`, there is no failover.
+pub fn chains(host: &Host, family: Family, parts: Option<&Parts>) -> Vec<Chain> {
     let rules = Rules { host, family };
+    let failover = parts.map(|parts| Failover { rules: &rules, parts });
     let mut chains: Vec<_> = (1..=MAX_SIZE_CLASS).flat_map(|class| rules.pick(class)).collect();
     chains.extend([
         rules.follow_affinity(false),
         rules.follow_affinity(true),
         rules.service(),
         rules.lookup(),
-        rules.remember(),
+        rules.remember(failover.as_ref()),
     ]);
+    chains.extend(failover.iter().flat_map(Failover::chains));
     for (name, hook) in [("prerouting", PreRouting), ("output", LocalOut)] {
         let translate = Chain::new(format!("translate_{name}"), [rules.rule().jump("lookup")]);
-        let first_translated = rules.rule().bits(Field::CtStatus, CT_STATUS_DNAT | CT_STATUS_CONFIRMED, CT_STATUS_DNAT);
-        let translated = Chain::new(format!("translated_{name}"), [first_translated.jump("remember")]);
+        let translated = Chain::new(format!("{TRANSLATED}{name}"), rules.translated(failover.as_ref()));
         chains.extend([translate.nat(hook, TRANSLATE_PRIORITY), translated.filter(hook, TRANSLATED_PRIORITY)]);
     }
     chains.push(rules.unserved());
@@ -133,8 +140,17 @@ impl Rules<'_> {
         Chain::new(if local { "pinned_local" } else { "pinned_cluster" }, rules)
     }
 
-    fn remember(&self) -> Chain {
-        Chain::new("remember", [self.rule().keep_tag(Tag::PORT).follow(Set::Timeouts), self.rule().clear_tag()])
+    /// A packet of an established flow meets one rule, with or without failover.
+    fn translated(&self, failover: Option<&Failover<'_>>) -> Vec<Rule> {
+        let first = self.rule().bits(Field::CtStatus, CT_STATUS_DNAT | CT_STATUS_CONFIRMED, CT_STATUS_DNAT);
+        let Some(failover) = failover else { return vec![first.jump("remember")] };
+        let established = self.rule().any_bit(Field::CtStatus, CT_STATUS_ASSURED);
+        [established.accept(), first.goto("remember")].into_iter().chain(failover.on_later_packet()).collect()
+    }
+
+    fn remember(&self, failover: Option<&Failover<'_>>) -> Chain {
+        let affinity = [self.rule().keep_tag(Tag::PORT).follow(Set::Timeouts), self.rule().clear_tag()];
+        Chain::new("remember", failover.into_iter().flat_map(Failover::on_first_packet).chain(affinity))
     }
 
     /// It runs after all translation, so that another proxy can serve addresses in the same ranges.

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
@@ -36,6 +36,8 @@ pub(super) struct Frontends {
     addresses: HostAddresses,
     insiders: Arc<[IpNet]>,
     slots: HashMap<Address, Slot>,
+    /// ClusterIP frontends that are gone, but whose open connections need the route. Each of those holds the target.
+    lingering: Vec<(Address, Weak<ArcSwap<Target>>)>,
     /// The frontends to try again.
     troubled: Unserved<Address, Trouble>,
     shortfalls: Unserved<Address, Shortfall>,
@@ -48,7 +50,7 @@ pub(super) struct Frontends {
     /// The first failure that is not one Service's own.
     failure: Option<Error>,
     started: Instant,
-    workers: Workers,
+    pub workers: Workers,
 }
 
 struct Slot {
@@ -65,6 +67,7 @@ impl Frontends {
             addresses: HostAddresses::default(),
             insiders: Arc::default(),
             slots: HashMap::default(),
+            lingering: Vec::new(),
             troubled: Unserved::default(),
             shortfalls: Unserved::default(),
             promised: None,
@@ -79,6 +82,7 @@ impl Frontends {
     pub fn full_sync(&mut self, host: &Host, plans: &Plans) -> Result<(), Error> {
         let addresses = HostAddresses::read(host)?;
         self.host = Some(host.clone());
+        self.workers.shared.follow(host);
         self.start_over(addresses, plans.values())
     }
 
@@ -135,6 +139,9 @@ impl Frontends {
             return self.start_over(addresses, plans.values());
         }
         self.retry();
+        let ended = self.lingering.extract_if(.., |(_, target)| target.strong_count() == 0);
+        let ended = ended.map(|(frontend, _)| frontend).collect();
+        self.release(ended);
         self.finish()
     }
 
@@ -156,6 +163,11 @@ impl Frontends {
         }
         (self.insiders, self.addresses, self.unswept) = (merged(&insiders).into(), addresses, true);
         self.routes.iter_mut().for_each(FrontendRoutes::forget);
+        for (frontend, target) in self.lingering.clone() {
+            let reach = target.upgrade().and_then(|target| self.addresses.reach(&target.load().frontend));
+            // At worst, the connections of a Service that is gone are lost.
+            let _ = self.route(frontend, reach);
+        }
         self.replace(Vec::from_iter(self.slots.keys().copied()).into_iter(), plans)
     }
 
@@ -172,20 +184,33 @@ impl Frontends {
         for frontend in &leaving {
             self.troubled.remove(*frontend);
             self.shortfalls.remove(*frontend);
-            let listeners = self.slots.remove(frontend).into_iter().flat_map(|slot| slot.listeners);
-            listeners.for_each(|listener| listener.close(&self.workers));
+            if let Some(Slot { target, listeners, .. }) = self.slots.remove(frontend) {
+                listeners.into_iter().for_each(|listener| listener.close(&self.workers));
+                target.store(Arc::new(target.load().withdrawn()));
+                if Arc::strong_count(&target) > 1 && target.load().frontend.kind == FrontendKind::ClusterIp {
+                    self.lingering.push((*frontend, Arc::downgrade(&target)));
+                }
+            }
         }
         for (plan, frontend) in wanted {
             self.retarget(plan, frontend);
             self.settle(frontend.address);
         }
         // Last, so that a ClusterIP whose port changed keeps its route throughout.
-        for frontend in leaving {
-            if let Err(cause) = self.route(frontend, None) {
+        self.release(leaving);
+        self.finish()
+    }
+
+    /// Removes the routes of those that nothing needs any longer.
+    fn release(&mut self, frontends: Vec<Address>) {
+        let lingering: HashSet<_> = self.lingering.iter().map(|(frontend, _)| *frontend).collect();
+        for frontend in frontends.into_iter().filter(|frontend| !lingering.contains(frontend)) {
+            if !self.slots.contains_key(&frontend)
+                && let Err(cause) = self.route(frontend, None)
+            {
                 self.failure.get_or_insert(Error { action: format!("cannot remove the route to {frontend}"), cause });
             }
         }
-        self.finish()
     }
 
     fn finish(&mut self) -> Result<(), Error> {

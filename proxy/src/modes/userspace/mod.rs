@@ -10,6 +10,7 @@ mod listener;
 mod refusal;
 mod relay;
 mod shortfall;
+mod stuck;
 mod target;
 mod tcp;
 mod udp;
@@ -17,6 +18,7 @@ mod workers;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use portolan_common::config::{ProxyConfig, UserspaceConfig};
@@ -26,6 +28,7 @@ use crate::error::Error;
 use crate::kernel::Drift;
 use crate::kernel::routes::{FrontendRoutes, Owner};
 use crate::modes::{Dataplane, periodic};
+use crate::plan::failover::Evidence;
 use crate::plan::{Address, Change, Host, Plans};
 use frontends::{Frontends, Scope};
 
@@ -73,6 +76,15 @@ impl Dataplane for Userspace {
 
     fn unserved(&self) -> Vec<(ServiceKey, String)> {
         self.frontends.as_ref().map_or_else(Vec::new, |frontends| frontends.lock().unserved())
+    }
+
+    fn gather(&mut self, evidence: &mut Evidence) -> Result<(), Error> {
+        self.frontends.iter().for_each(|frontends| frontends.lock().workers.shared.gather(evidence));
+        Ok(())
+    }
+
+    fn stuck_resets(&self) -> u64 {
+        self.frontends.as_ref().map_or(0, |frontends| frontends.lock().workers.shared.resets.load(Relaxed))
     }
 }
 

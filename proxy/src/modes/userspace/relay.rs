@@ -31,7 +31,7 @@ enum Broken {
     Receiver(io::Error),
 }
 
-pub(super) async fn relay(client: TcpStream, backend: TcpStream, pipes: &Pipes) {
+pub(super) async fn relay(client: &TcpStream, backend: &TcpStream, pipes: &Pipes) {
     let was_reset = AtomicBool::new(false);
     let direction = async |from, to| match pump(from, to, pipes).await {
         // A failed write took the error that the read would have had.
@@ -47,11 +47,11 @@ pub(super) async fn relay(client: TcpStream, backend: TcpStream, pipes: &Pipes) 
             Ok(())
         }
     };
-    let outcome = tokio::try_join!(direction(&client, &backend), direction(&backend, &client));
+    let outcome = tokio::try_join!(direction(client, backend), direction(backend, client));
     // A stream that was cut short must not look complete.
     if outcome.is_err() || was_reset.load(Ordering::Relaxed) {
-        reset_on_close(&client);
-        reset_on_close(&backend);
+        reset_on_close(client);
+        reset_on_close(backend);
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use portolan_common::model::TrafficPolicy;
 
-use crate::plan::{Backend, Frontend, FrontendKind, Plan};
+use crate::plan::{Backend, Failover, Frontend, FrontendKind, Plan};
 
 pub(super) struct Target {
     pub plan: Arc<Plan>,
@@ -27,6 +27,17 @@ impl Target {
             (listed, served) => listed.or(served).map(Box::from),
         };
         Self { plan, frontend, insiders, admitted }
+    }
+
+    /// What the connections that outlive the frontend see: all backends have left.
+    pub fn withdrawn(&self) -> Self {
+        let (cluster, local, draining) = Default::default();
+        let failover = Failover { is_on: self.plan.failover.is_on, ..Failover::default() };
+        Self::new(
+            Arc::new(Plan { cluster, local, draining, failover, ..Plan::clone(&self.plan) }),
+            self.frontend,
+            Arc::default(),
+        )
     }
 
     pub fn admits(&self, client: IpAddr) -> bool {

@@ -8,14 +8,16 @@ use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 use portolan_common::model::Protocol;
+use smallvec::SmallVec;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use super::budget::Permit;
 use super::relay::{relay, reset_on_close};
+use super::stuck;
 use super::target::Target;
 use super::workers::Shared;
-use crate::plan::Address;
+use crate::plan::{Address, Plan};
 
 /// Backends that one connection tries at the most.
 const ATTEMPTS: usize = 8;
@@ -27,7 +29,7 @@ pub(super) async fn serve(listener: Arc<TcpListener>, target: Arc<ArcSwap<Target
         let cause = match listener.accept().await {
             Ok((client, peer)) => match shared.budget.connection() {
                 Some(permit) => {
-                    tokio::spawn(connection(client, peer.ip(), target.load_full(), shared.clone(), permit));
+                    tokio::spawn(connection(client, peer.ip(), target.clone(), shared.clone(), permit));
                     continue;
                 }
                 None => {
@@ -48,42 +50,59 @@ pub(super) async fn serve(listener: Arc<TcpListener>, target: Arc<ArcSwap<Target
     }
 }
 
-async fn connection(client: TcpStream, peer: IpAddr, target: Arc<Target>, shared: Arc<Shared>, _permit: Permit) {
+async fn connection(
+    client: TcpStream,
+    peer: IpAddr,
+    target: Arc<ArcSwap<Target>>,
+    shared: Arc<Shared>,
+    _permit: Permit,
+) {
     let has_spoken = SockRef::from(&client).peek(&mut [MaybeUninit::uninit()]).is_ok_and(|length| length > 0);
-    let backend = dial(&target, peer, has_spoken, &shared).await;
-    // A connection may last for days, and must not keep an old list of backends in memory.
-    drop(target);
-    match backend {
-        Some(backend) => relay(client, backend, &shared.pipes).await,
-        None => reset_on_close(&client),
+    let Some((stream, backend)) = dial(&target, peer, has_spoken, &shared).await else {
+        return reset_on_close(&client);
+    };
+    tokio::select! {
+        biased;
+        () = relay(&client, &stream, &shared.pipes) => {}
+        () = stuck::wait(&stream, backend, &target, &shared) => [&client, &stream].into_iter().for_each(reset_on_close),
     }
 }
 
-async fn dial(target: &Target, client: IpAddr, has_spoken: bool, shared: &Shared) -> Option<TcpStream> {
-    let (plan, backends) = (&target.plan, target.backends(client)?);
-    let first = shared.affinity.choose(plan, backends, client);
-    let attempts = backends.len().min(ATTEMPTS);
-    // Neighbours in the list tend to share a node, and so to fail together.
-    let stride = backends.len() / attempts;
-    for attempt in 0..attempts {
-        let backend = backends[(first + attempt * stride) % backends.len()].socket();
-        match connect(backend, has_spoken, shared).await {
+/// Each attempt takes the list as it is by then, since the failures of other connections may have changed it.
+async fn dial(
+    target: &ArcSwap<Target>,
+    client: IpAddr,
+    has_spoken: bool,
+    shared: &Shared,
+) -> Option<(TcpStream, SocketAddr)> {
+    let (mut first, mut failed) = (None, SmallVec::<[SocketAddr; 1]>::new());
+    while failed.len() < ATTEMPTS {
+        let target = target.load_full();
+        let (plan, backends) = (&target.plan, target.backends(client)?);
+        let first = *first.get_or_insert_with(|| shared.affinity.choose(plan, backends, client));
+        let attempts = backends.len().min(ATTEMPTS);
+        // Neighbours in the list tend to share a node, and so to fail together.
+        let stride = backends.len() / attempts;
+        let mut in_turn = (0..attempts).map(|attempt| backends[(first + attempt * stride) % backends.len()].socket());
+        let backend = in_turn.find(|backend| !failed.contains(backend))?;
+        match connect(plan, backend, has_spoken, shared).await {
             Ok(stream) => {
-                if attempt > 0 {
+                if !failed.is_empty() {
                     shared.affinity.moved(plan, client, backend);
                 }
-                return Some(stream);
+                return Some((stream, backend));
             }
             Err(cause) if shared.failures.allows() => {
                 tracing::warn!("Service {}: cannot connect to the backend {backend}: {cause}", plan.service);
             }
             Err(_) => {}
         }
+        failed.push(backend);
     }
     None
 }
 
-async fn connect(backend: SocketAddr, has_spoken: bool, shared: &Shared) -> io::Result<TcpStream> {
+async fn connect(plan: &Plan, backend: SocketAddr, has_spoken: bool, shared: &Shared) -> io::Result<TcpStream> {
     shared.refuse_loop(Address { ip: backend.ip(), protocol: Protocol::Tcp, port: backend.port() })?;
     let socket = if backend.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_nodelay(true)?;
@@ -92,5 +111,12 @@ async fn connect(backend: SocketAddr, has_spoken: bool, shared: &Shared) -> io::
         // The client's bytes can then carry the last step of the handshake, which saves a packet.
         SockRef::from(&socket).set_tcp_quickack(false)?;
     }
-    tokio::time::timeout(shared.connect_timeout, socket.connect(backend)).await?
+    // Backends see every connection come from the node, so no policy can tell one client from another.
+    shared.count(plan, backend, |counts| &mut counts.known_tries);
+    let outcome = tokio::time::timeout(shared.connect_timeout, socket.connect(backend)).await?;
+    match &outcome {
+        Ok(_) => shared.count(plan, backend, |counts| &mut counts.answers),
+        Err(_) => shared.count(plan, backend, |counts| &mut counts.refusals),
+    }
+    outcome
 }

@@ -1,7 +1,9 @@
 //! The threads that serve traffic, and what they share.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use dashmap::{DashMap, DashSet};
@@ -15,7 +17,8 @@ use super::affinity::Affinity;
 use super::budget::{self, Budget, Shares};
 use super::relay::Pipes;
 use super::udp::Sessions;
-use crate::plan::Address;
+use crate::plan::failover::{Counts, Evidence};
+use crate::plan::{Address, Host, Plan};
 
 const MAX_THREADS: usize = 8;
 const EXPIRY_PERIOD: Duration = Duration::from_secs(1);
@@ -43,9 +46,33 @@ pub(super) struct Shared {
     pub turned_away: DashMap<ServiceKey, Instant, RandomState>,
     pub overload: Throttle,
     pub failures: Throttle,
+    fails_over: AtomicBool,
+    /// By the plan's address and the backend, since they were last gathered.
+    counts: DashMap<(Address, SocketAddr), Counts, RandomState>,
+    pub resets_stuck: AtomicBool,
+    pub resets: AtomicU64,
 }
 
 impl Shared {
+    pub fn follow(&self, host: &Host) {
+        self.fails_over.store(host.failover, Relaxed);
+        self.resets_stuck.store(host.resets_stuck_connections, Relaxed);
+    }
+
+    /// Notes a step of a connection attempt, where that is of any use.
+    pub fn count(&self, plan: &Plan, backend: SocketAddr, counter: fn(&mut Counts) -> &mut u64) {
+        if plan.can_fail_over() && self.fails_over.load(Relaxed) {
+            *counter(&mut self.counts.entry((plan.address, backend)).or_default()) += 1;
+        }
+    }
+
+    pub fn gather(&self, evidence: &mut Evidence) {
+        self.counts.retain(|(address, backend), counts| {
+            *evidence.entry(*address).or_default().entry(*backend).or_default() += *counts;
+            false
+        });
+    }
+
     /// A backend at one of our own listeners could have us relay to ourselves without end.
     pub fn refuse_loop(&self, backend: Address) -> io::Result<()> {
         if self.listening.contains(&backend) { Err(io::Error::other("it is a Service's own address")) } else { Ok(()) }
@@ -66,6 +93,10 @@ impl Workers {
             turned_away: DashMap::default(),
             overload: Throttle::default(),
             failures: Throttle::default(),
+            fails_over: AtomicBool::default(),
+            counts: DashMap::default(),
+            resets_stuck: AtomicBool::default(),
+            resets: AtomicU64::default(),
         });
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
         let mut builder = tokio::runtime::Builder::new_multi_thread();

@@ -2,17 +2,19 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Instant;
 
 use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 use portolan_common::cache::View;
-use portolan_common::config::ProxyConfig;
+use portolan_common::config::{FailoverConfig, ProxyConfig};
 use portolan_common::model::{
     Exposure, Family, Node, Protocol, Service, ServiceKey, ServicePort, ServiceSpec, TrafficPolicy,
 };
 use smallvec::SmallVec;
 
-use crate::plan::{Address, Change, Frontend, FrontendKind, Plan, Plans, merged, topology};
+use crate::plan::failover::{Evidence, Judge};
+use crate::plan::{Address, Change, Failover, Frontend, FrontendKind, Plan, Plans, merged, topology};
 
 /// Of one update. `status` lists the rest.
 const CONFLICTS_LOGGED: usize = 10;
@@ -33,6 +35,7 @@ pub struct Planner {
     plans: Plans,
     /// How many this update has found.
     new_conflicts: usize,
+    judge: Judge,
 }
 
 /// A ClusterIP beats an external address, which anyone who can write a Service may name. Then the older Service wins.
@@ -74,6 +77,15 @@ impl Planner {
         }
         let old = std::mem::replace(&mut self.own_dns, frontends.into());
         old.iter().chain(frontends).filter_map(|address| self.winner(*address).cloned()).collect()
+    }
+
+    /// Takes in what connections have met, and gives the Services that must be planned again.
+    pub(crate) fn weigh(&mut self, now: Instant, evidence: &Evidence, config: &FailoverConfig) -> Vec<ServiceKey> {
+        self.judge.weigh(now, evidence, &self.plans, config)
+    }
+
+    pub(crate) fn judge(&self) -> &Judge {
+        &self.judge
     }
 
     /// Plans the `changed` Services again, and any that they take an address from or leave one to.
@@ -193,7 +205,10 @@ impl Planner {
         }
         let wants_local = frontends.iter().any(|frontend| frontend.policy == TrafficPolicy::Local);
         let own_dns = self.own_dns.contains(&address);
-        let choice = topology::choose(service, port, address.family(), &self.node, wants_local, own_dns);
+        // Queries for our own DNS do not follow these backends, so what they meet says nothing about them.
+        let fails_over = spec.failover && address.protocol != Protocol::Udp && !own_dns;
+        let verdicts = self.judge.verdicts(address).filter(|_| fails_over);
+        let choice = topology::choose(service, port, address.family(), &self.node, wants_local, own_dns, verdicts);
         let balanced = frontends.iter().any(|frontend| frontend.kind == FrontendKind::LoadBalancer);
         let exposure = spec.exposure.as_deref().filter(|_| balanced);
         Plan {
@@ -206,6 +221,12 @@ impl Planner {
             source_ranges: exposure.and_then(|exposure| source_ranges(exposure, address.family(), &self.node)),
             affinity: spec.affinity,
             scheduler: spec.scheduler.clone(),
+            failover: Failover {
+                is_on: fails_over,
+                ejected: choice.ejected,
+                has_spares: choice.has_spares,
+                refusals: verdicts.map(|it| it.refusals).unwrap_or_default(),
+            },
         }
     }
 }

@@ -181,7 +181,7 @@ fn our_own_dns_falls_back_to_other_nodes_before_this_one() {
         let view = view_with(&endpoints.join(", "));
         let service = view.services().next().unwrap();
         let port = &service.spec.ports[0];
-        let choice = topology::choose(service, port, Family::V4, view.node().unwrap(), false, true);
+        let choice = topology::choose(service, port, Family::V4, view.node().unwrap(), false, true, None);
         assert_eq!([&choice.cluster, &choice.draining].map(|list| last_bytes(list)), expected, "{endpoints:?}");
     }
 }

@@ -6,13 +6,13 @@
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use portolan_common::model::TrafficPolicy;
+use portolan_common::model::{Protocol, TrafficPolicy};
 use smallvec::SmallVec;
 
 use crate::kernel::nftables::element::{Edit, Elements, Key, Peer, Value};
-use crate::kernel::nftables::sets::MAX_SIZE_CLASS;
+use crate::kernel::nftables::sets::{MAX_SIZE_CLASS, Set};
 use crate::kernel::nftables::tag::Tag;
-use crate::plan::{Address, Backend, FrontendKind, Plan};
+use crate::plan::{Address, Backend, FrontendKind, Plan, Refusals};
 
 const MAX_BACKENDS: usize = 1 << MAX_SIZE_CLASS;
 const LISTS: [TrafficPolicy; 2] = [TrafficPolicy::Cluster, TrafficPolicy::Local];
@@ -33,6 +33,8 @@ pub(super) enum Excess {
 pub(super) struct Layout {
     ports: HashMap<Address, Port>,
     tags: HashSet<Tag>,
+    /// The ports that fail over.
+    watched: HashMap<Tag, Address>,
     last_number: u32,
     /// How many ports want each shared key.
     shares: HashMap<Key, u32>,
@@ -63,6 +65,7 @@ impl Layout {
     ) -> Vec<Edit> {
         let mut held = Elements::default();
         for port in old.filter_map(|address| self.ports.remove(&address)) {
+            self.watched.remove(&port.tag);
             port.elements(|key, value| {
                 held.insert(key, value);
                 match self.shares.get_mut(&key) {
@@ -78,6 +81,11 @@ impl Layout {
     /// Whether any port wants this shared key.
     pub fn shares(&self, key: Key) -> bool {
         self.shares.contains_key(&key)
+    }
+
+    /// That of the port with this tag, if its backends' counts are of any use.
+    pub fn address(&self, tag: Tag) -> Option<Address> {
+        self.watched.get(&tag).copied()
     }
 
     /// For a plan that has been put in.
@@ -118,6 +126,9 @@ impl Layout {
                     _ => {}
                 }
             });
+            if plan.can_fail_over() {
+                self.watched.insert(tag, plan.address);
+            }
             self.ports.insert(plan.address, port);
         }
         edits.extend(held.into_keys().filter(|key| !self.shares(*key)).map(Edit::Delete));
@@ -212,11 +223,30 @@ impl Port {
                 }
             }
         }
+        self.failover_flags(|set, tag| emit(Key::Flag(set, tag), Value::None));
         if let Some(seconds) = plan.affinity {
             emit(Key::AffinityChain(seconds), Value::None);
             emit(Key::Timeout(tag), Value::AffinityChain(seconds));
             for &(peer, number) in &self.members {
                 emit(Key::MemberNumber(tag, peer), Value::Tag(tag.with(number.into())));
+            }
+        }
+    }
+
+    /// The usual port has none. They are not bits of a frontend's value, since a packet can miss one that is replaced.
+    fn failover_flags(&self, mut emit: impl FnMut(Set, Tag)) {
+        let failover = &self.plan.failover;
+        if !failover.is_on && self.plan.address.protocol != Protocol::Udp {
+            emit(Set::NoFailover, self.tag);
+        }
+        for (policy, refusals) in LISTS.into_iter().zip(failover.refusals).filter(|_| failover.is_on) {
+            if failover.has_spares && self.plan.backends(policy).len() == 1 {
+                emit(Set::Spares, self.tag.list(policy));
+            }
+            match refusals {
+                Refusals::RetriedWhileAnswering => {}
+                Refusals::Retried => emit(Set::RefusalsRetried, self.tag.list(policy)),
+                Refusals::PassedOn => emit(Set::RefusalsPassedOn, self.tag.list(policy)),
             }
         }
     }
@@ -240,9 +270,11 @@ fn fill_slots(backends: &[Backend], occupant: impl Fn(u16) -> Option<Peer>) -> S
 }
 
 /// Keeps each backend's number, since affinity entries hold it. Only the first [`Tag::MEMBER`] backends get one.
+/// An ejected backend keeps its own, so that clients who stay away meanwhile are still its own afterwards.
 fn number_members(plan: &Plan, tag: Tag, held: &Elements) -> Box<[(Peer, u16)]> {
     const LAST: u16 = Tag::MEMBER as u16;
-    let mut peers: Vec<_> = LISTS.iter().flat_map(|policy| list(plan, *policy)).map(Peer::from).collect();
+    let listed = LISTS.iter().flat_map(|policy| list(plan, *policy));
+    let mut peers: Vec<_> = listed.chain(&plan.failover.ejected).map(Peer::from).collect();
     peers.sort_unstable();
     peers.dedup();
     let mut taken = HashSet::default();

@@ -99,6 +99,7 @@ fn plan(hosts: impl IntoIterator<Item = u32>, affinity: Option<u32>) -> Arc<Plan
         source_ranges: None,
         affinity,
         scheduler: None,
+        failover: Default::default(),
     })
 }
 

@@ -1,0 +1,231 @@
+//! The backends of one Service port that have left attempts unanswered, and what becomes of each.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use jiff::Timestamp;
+use portolan_common::config::FailoverConfig;
+
+use super::odds::Tally;
+use super::{Counts, Ejection, Standing, Verdicts};
+use crate::plan::{Backend, Plan, Refusals, has};
+
+/// A run of failures ejects a backend if chance would bring it about less often than this.
+const CHANCE_AMONG_KNOWN_CLIENTS: f64 = 1e-4;
+/// A denied client can go on failing for ever, so it gets many more rolls of the dice.
+const CHANCE_AMONG_ALL_CLIENTS: f64 = 1e-9;
+/// How long the attempts of a trial may wait for a distant backend, before they are sent elsewhere.
+const TRIAL_PATIENCE: Duration = Duration::from_secs(2);
+/// After this, it no longer matters whose attempts went unanswered.
+const LONG_SILENCE: Duration = Duration::from_secs(20);
+/// Nothing is held against a backend that could have been tried for this long, and was not.
+const MEMORY: Duration = Duration::from_secs(120);
+
+#[derive(Default)]
+pub(super) struct Port {
+    pub verdicts: Verdicts,
+    runs: HashMap<SocketAddr, Run>,
+    /// A backend's attempts count here once it answers. So one dead backend does not excuse another.
+    answering: Answering,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Answering {
+    known_clients: Tally,
+    all_clients: Tally,
+    last_answer: Option<Instant>,
+}
+
+/// The attempts at one backend since its last answer.
+struct Run {
+    began: Instant,
+    last_tried: Instant,
+    counts: Counts,
+    case: Case,
+    ejected: Option<Ejected>,
+}
+
+/// The part of a run that counts against the backend: while all backends fail, none is to blame.
+struct Case {
+    tries: u64,
+    known_tries: u64,
+    first_known_try: Option<Instant>,
+    answering_before: Answering,
+}
+
+struct Ejected {
+    since: Instant,
+    trial_due: Instant,
+    last_trial: Option<Instant>,
+    /// The port's answers when the present trial began.
+    trial: Option<u64>,
+}
+
+impl Port {
+    pub fn is_clear(&self) -> bool {
+        self.runs.is_empty()
+    }
+
+    /// Gives the number of ejected backends that have answered.
+    pub fn take_in<'a>(
+        &mut self,
+        now: Instant,
+        evidence: impl Iterator<Item = (&'a SocketAddr, &'a Counts)> + Clone,
+        plan: &Plan,
+        config: &FailoverConfig,
+    ) -> u64 {
+        let mut readmitted = 0;
+        for (backend, counts) in evidence.clone().filter(|(_, counts)| counts.answers > 0) {
+            let run = self.runs.remove(backend);
+            let (tries, known_tries) = run.as_ref().map_or((0, 0), |run| (run.case.tries, run.case.known_tries));
+            self.answering.known_clients += Tally::new(known_tries + counts.known_tries, counts.answers);
+            self.answering.all_clients += Tally::new(tries + counts.tries(), counts.answers);
+            self.answering.last_answer = Some(now);
+            readmitted += u64::from(run.is_some_and(|run| run.ejected.is_some()));
+        }
+        for (backend, counts) in evidence.filter(|(_, counts)| counts.answers == 0) {
+            let run = self.runs.entry(*backend).or_insert_with(|| Run::new(now, self.answering));
+            run.add(now, counts);
+            if let Some(ejected) = &mut run.ejected {
+                // A denied client alone must not use up each trial.
+                let others_get_through = ejected.trial.is_some_and(|it| self.answering.all_clients.answers > it);
+                if ejected.trial.is_some() && (counts.known_tries > 0 || others_get_through) {
+                    (ejected.trial, ejected.last_trial) = (None, Some(now));
+                    ejected.trial_due = now + config.trial_interval.0;
+                }
+            }
+        }
+        self.runs.retain(|backend, run| {
+            let tried_or_free = run.ejected.as_ref().map_or(run.last_tried, |it| it.trial_due.max(run.last_tried));
+            plan.would_use(*backend) && now < tried_or_free + MEMORY
+        });
+        readmitted
+    }
+
+    /// Sets the verdicts, and gives the number of backends that it has just ejected.
+    pub fn judge(&mut self, now: Instant, plan: &Plan, config: &FailoverConfig) -> u64 {
+        let is_failing = |run: &Run| {
+            run.counts.tries() >= config.min_failures.into() && now.duration_since(run.began) >= config.min_silence.0
+        };
+        // Between two rare answers, a denied client makes every backend seem to fail.
+        let is_down = |run: &Run| {
+            is_failing(run) && (run.counts.known_tries >= config.min_failures.into() || now >= run.began + LONG_SILENCE)
+        };
+        let is_sound = |backend: &Backend| !self.runs.get(&backend.socket()).is_some_and(is_down);
+        let has_sound_backend = plan.cluster.iter().chain(&plan.local).any(is_sound);
+        let unejected_runs = self.runs.values().filter(|run| run.ejected.is_none()).count();
+        let mut ejections = 0;
+        for (backend, run) in self.runs.iter_mut().filter(|(_, run)| is_failing(run)) {
+            if !has_sound_backend {
+                (run.ejected, run.case) = (None, Case::new(self.answering));
+            } else if run.ejected.is_none()
+                && run.case.is_proven(now, self.answering, (plan, *backend), unejected_runs == 1, config)
+            {
+                let trial_due = now + config.trial_interval.0;
+                run.ejected = Some(Ejected { since: now, trial_due, last_trial: None, trial: None });
+                ejections += 1;
+            }
+            let standing = run.ejected.as_mut().map_or(Standing::Failing, |it| it.standing(now, self.answering));
+            self.verdicts.standings.insert(*backend, standing);
+        }
+        self.verdicts.refusals = [&plan.cluster, &plan.local].map(|list| self.refusals(list));
+        ejections
+    }
+
+    fn refusals(&self, list: &[Backend]) -> Refusals {
+        let refuses = |backend: &Backend| self.runs.get(&backend.socket()).is_some_and(|run| run.counts.refusals > 0);
+        // One that is about to go on trial is not in the list yet, and the first that it refuses must be retried too.
+        let is_ejected = |run: &Run| run.ejected.is_some() && run.counts.refusals > 0;
+        if list.len() > 1 && list.iter().all(refuses) {
+            Refusals::PassedOn
+        } else if !list.is_empty() && self.runs.values().any(is_ejected) {
+            Refusals::Retried
+        } else {
+            Refusals::default()
+        }
+    }
+
+    pub fn ejected<'a>(
+        &'a self,
+        plan: &'a Plan,
+        clock: impl Fn(Instant) -> Timestamp + 'a,
+    ) -> impl Iterator<Item = Ejection> + 'a {
+        self.runs.iter().filter_map(move |(backend, run)| {
+            let ejected = run.ejected.as_ref()?;
+            Some(Ejection {
+                service: plan.service.clone(),
+                port: plan.address.to_string(),
+                backend: *backend,
+                since: clock(ejected.since),
+                failures: run.counts.tries(),
+                refusals: run.counts.refusals,
+                answers_by_others: (self.answering.all_clients - run.case.answering_before.all_clients).answers,
+                on_trial: ejected.trial.is_some(),
+            })
+        })
+    }
+}
+
+impl Run {
+    fn new(now: Instant, answering: Answering) -> Self {
+        Self { began: now, last_tried: now, counts: Counts::default(), case: Case::new(answering), ejected: None }
+    }
+
+    fn add(&mut self, now: Instant, more: &Counts) {
+        self.last_tried = now;
+        self.counts += *more;
+        // Trials fail by the thousand, and would weigh on its siblings' cases once it answers again.
+        if self.ejected.is_none() {
+            self.case.tries += more.tries();
+            self.case.known_tries += more.known_tries;
+            self.case.first_known_try = self.case.first_known_try.or((more.known_tries > 0).then_some(now));
+        }
+    }
+}
+
+impl Case {
+    fn new(answering_before: Answering) -> Self {
+        Self { tries: 0, known_tries: 0, first_known_try: None, answering_before }
+    }
+
+    /// Whether the fault is the backend's own. With `alone`, no other backend has an unanswered attempt.
+    fn is_proven(
+        &self,
+        now: Instant,
+        answering: Answering,
+        (plan, backend): (&Plan, SocketAddr),
+        alone: bool,
+        config: &FailoverConfig,
+    ) -> bool {
+        let known = answering.known_clients - self.answering_before.known_clients;
+        let all = answering.all_clients - self.answering_before.all_clients;
+        let silent_since = self.first_known_try.map(|first| first + config.min_silence.0);
+        let fails_known_clients =
+            self.known_tries >= config.min_failures.into() && silent_since.is_some_and(|since| now >= since);
+        if plan.affinity.is_some() {
+            // Its clients try no other backend until it is ejected, so only that can show whether another answers.
+            return fails_known_clients && (answering.last_answer >= silent_since || alone);
+        }
+        // A run counts for no more than the others' share: a client may hammer a list that few others use.
+        if fails_known_clients
+            && known.chance_of_failing(self.known_tries.min(known.tries)) < CHANCE_AMONG_KNOWN_CLIENTS
+        {
+            return true;
+        }
+        // What clients get from the Local list says nothing about a backend that is not in it.
+        let shares_all_clients = plan.local.is_empty() || has(&plan.local, backend);
+        let share = all.tries / plan.cluster.len().max(plan.local.len()).saturating_sub(1).max(1) as u64;
+        shares_all_clients && all.chance_of_failing(self.tries.min(share)) < CHANCE_AMONG_ALL_CLIENTS
+    }
+}
+
+impl Ejected {
+    fn standing(&mut self, now: Instant, answering: Answering) -> Standing {
+        if now >= self.trial_due {
+            self.trial.get_or_insert(answering.all_clients.answers);
+            return Standing::OnTrial;
+        }
+        Standing::Ejected { may_yet_answer: self.last_trial.is_some_and(|ended| now < ended + TRIAL_PATIENCE) }
+    }
+}
