@@ -17,12 +17,17 @@ fn packet_loss_ejects_nobody(lab: &Lab, mode: &str) {
     let scene = Scene::new(lab);
     let _daemon = scene.start(mode);
     [&scene.a, &scene.b, &scene.c].into_iter().for_each(|pod| pod.fail(Fault::Loss(1)));
-    let attempts = Arrivals::start(vec![scene.probe().timeout(PATIENCE / 2)], RATE).next(RATE as usize * seconds);
+    let traffic = Arrivals::start(vec![scene.probe().timeout(PATIENCE / 2)], RATE);
+    let attempts = traffic.next(RATE as usize * seconds);
     let delayed = attempts.iter().filter(|attempt| !attempt.was_prompt()).count();
     println!("{delayed} of {} connections were delayed", attempts.len());
     assert!(delayed > 0, "no packet was lost");
-    expect_no_failure(&attempts);
     assert_eq!(scene.ejections(), 0);
+
+    // Lost answers make backends seem slow, and attempts at those do not expire by themselves.
+    scene.b.fail(Fault::Silence);
+    scene.wait_for_ejected([scene.b.addresses().v4]);
+    expect_no_failure(&traffic.so_far());
 }
 
 /// Masquerade gives each try another port, so no late answer fits a later try by luck.

@@ -101,8 +101,12 @@ fn established_connections_get_the_timeout_of_the_settings_and_of_later_sysctls(
         let seconds_left = || {
             let mut connection = scene.probe().connect().unwrap();
             let port = connection.ask().answer().unwrap().source.port().to_string();
-            let entry = scene.node.run("conntrack", &["-L", "-p", "tcp", "--sport", &port, "--dport", "80"]);
-            entry.split_whitespace().nth(2).unwrap().parse::<u32>().unwrap()
+            let listed = || scene.node.run("conntrack", &["-L", "-p", "tcp", "--sport", &port, "--dport", "80"]);
+            // Until the client has acknowledged the echo, the entry has five minutes.
+            wait_for("an idle connection", || match listed().split_whitespace().nth(2).unwrap().parse().unwrap() {
+                seconds @ 301u32.. => Ok(seconds),
+                seconds => Err(seconds),
+            })
         };
         wait_until("a day", || (86_000..=86_400).contains(&seconds_left()));
         scene.node.sysctl("net.netfilter.nf_conntrack_tcp_timeout_established", "7200");

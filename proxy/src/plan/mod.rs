@@ -59,6 +59,8 @@ pub struct Failover {
     pub ejected: Box<[Backend]>,
     /// Whether ejection or hints keep any backend out. If not, a list of one has nothing to fail over to.
     pub has_spares: bool,
+    /// Whether a backend is in doubt. A mode that counts only some connections must then count all.
+    pub is_suspected: bool,
     /// Of the Cluster list and of the Local one.
     pub refusals: [Refusals; 2],
 }

@@ -28,7 +28,11 @@ impl Host {
             Fault::Silence => ["drop".into(), "drop".into()],
             Fault::Refusal => ["meta l4proto tcp reject with tcp reset; reject".into(), "accept".into()],
             Fault::Unreachable => ["reject with icmpx host-unreachable".into(), "drop".into()],
-            Fault::Loss(percent) => [(); 2].map(|()| format!("numgen random mod 100 < {percent} drop")),
+            // TCP would notice a packet that its own host drops, and give up sooner. A router drops these.
+            Fault::Loss(percent) => {
+                let some = format!("numgen random mod 100 < {percent}");
+                [format!("{some} drop"), format!("{some} ip saddr set 0.0.0.0; {some} ip6 saddr set ::")]
+            }
         };
         self.filter(&input, &output);
     }

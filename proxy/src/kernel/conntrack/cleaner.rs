@@ -23,6 +23,8 @@ const MAX_REST: Duration = Duration::from_secs(1);
 /// A listing holds its CPU for 10 ms or more, whatever else wants it. UDP flows cannot wait for a later one. The
 /// others that it finds are connections which have had no reply, and whose clients pause for seconds anyway.
 const BETWEEN_STREAM_SWEEPS: Duration = Duration::from_secs(3);
+/// But those that wait for an ejected backend should go before their client's next try.
+const AFTER_AN_EJECTION: Duration = Duration::from_millis(500);
 
 pub(crate) struct Cleaner(Arc<Shared>);
 
@@ -31,6 +33,8 @@ struct Shared {
     suspects: Mutex<Suspects>,
     /// Set while `suspects` is locked.
     stopped: AtomicBool,
+    /// Whether a backend has been ejected since the last sweep of streams. Set while `suspects` is locked.
+    has_ejected: AtomicBool,
     wake: Condvar,
 }
 
@@ -44,7 +48,9 @@ impl Cleaner {
 
     /// Comes before the commit, so that a sweep under way does not take flows to a new backend for stale.
     pub fn expect(&self, changes: &[Change]) {
-        self.0.suspects.lock().expect(changes, Change::may_strand_flows);
+        let mut suspects = self.0.suspects.lock();
+        suspects.expect(changes, Change::may_strand_flows);
+        self.0.has_ejected.fetch_or(changes.iter().any(Change::gives_up_on_an_ejected_backend), Relaxed);
     }
 
     /// Also sweeps these frontends, which no plan has.
@@ -71,6 +77,11 @@ impl Drop for Cleaner {
 }
 
 impl Change {
+    fn gives_up_on_an_ejected_backend(&self) -> bool {
+        let (Some(old), Some(new)) = (&self.old, &self.new) else { return false };
+        new.failover.ejected.iter().any(|it| old.keeps(it.socket()) && !new.keeps(it.socket()))
+    }
+
     fn may_strand_flows(&self) -> bool {
         let (Some(old), Some(new)) = (&self.old, &self.new) else { return true };
         let mut backends = old.cluster.iter().chain(&old.local).chain(&old.draining);
@@ -80,11 +91,11 @@ impl Change {
 
 impl Shared {
     fn run(&self, mut flows: Flows) {
-        let (mut failing, mut streams_due) = (false, Instant::now());
-        while let Some((commit, filters)) = self.next_work(streams_due) {
+        let (mut failing, mut streams_swept) = (false, None);
+        while let Some((commit, filters)) = self.next_work(streams_swept) {
             let (started, with_streams) = (Instant::now(), filters.iter().any(|it| it.protocol != Protocol::Udp));
             if with_streams {
-                streams_due = started + BETWEEN_STREAM_SWEEPS;
+                streams_swept = Some(started);
             }
             match sweep(&mut flows, filters, &self.suspects) {
                 Ok(()) => {
@@ -100,12 +111,15 @@ impl Shared {
         }
     }
 
-    fn next_work(&self, streams_due: Instant) -> Option<(u64, BTreeSet<Filter>)> {
+    fn next_work(&self, streams_swept: Option<Instant>) -> Option<(u64, BTreeSet<Filter>)> {
         let mut suspects = self.suspects.lock();
         while !self.stopped.load(Relaxed) {
+            let pause = if self.has_ejected.load(Relaxed) { AFTER_AN_EJECTION } else { BETWEEN_STREAM_SWEEPS };
+            let streams_due = streams_swept.map_or_else(Instant::now, |swept| swept + pause);
             let streams_wait = Instant::now() < streams_due;
             let filters = filters(suspects.due(0).filter(|it| !streams_wait || it.protocol == Protocol::Udp));
             if !filters.is_empty() {
+                self.has_ejected.fetch_and(streams_wait || suspects.awaits_a_commit(), Relaxed);
                 return Some((suspects.commits, filters));
             }
             if streams_wait {

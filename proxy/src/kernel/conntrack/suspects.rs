@@ -56,6 +56,10 @@ impl Suspects {
         self.frontends.is_empty()
     }
 
+    pub fn awaits_a_commit(&self) -> bool {
+        self.frontends.values().any(|suspect| suspect.commit > self.commits)
+    }
+
     /// Those whose change is in the kernel, and came after the commit `since`.
     pub fn due(&self, since: u64) -> impl Iterator<Item = Address> {
         let due = self.frontends.iter().filter(move |(_, it)| (since + 1..=self.commits).contains(&it.commit));

@@ -139,7 +139,7 @@ impl Key {
                 let length = same_bits.sum::<u32>().try_into().ok()?;
                 Self::Range(tag.port(), IpNet::new(bytes.ip()?, length).ok()?)
             }
-            Set::NoFailover | Set::Spares | Set::RefusalsRetried | Set::RefusalsPassedOn => {
+            Set::NoFailover | Set::Spares | Set::RefusalsRetried | Set::RefusalsPassedOn | Set::Suspected => {
                 Self::Flag(set, bytes.tag()?)
             }
             _ => return None,

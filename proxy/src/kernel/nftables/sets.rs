@@ -42,6 +42,8 @@ pub enum Set {
     RefusalsRetried,
     /// Those with [`Refusals::PassedOn`](crate::plan::Refusals::PassedOn).
     RefusalsPassedOn,
+    /// The ports with a backend in doubt, all of whose handshakes are counted.
+    Suspected,
 
     /// Counts the connection attempts of known clients at each backend of a port. Only packets write it and the rest.
     Tried,
@@ -50,6 +52,8 @@ pub enum Set {
     Refused,
     /// The clients that a port has answered lately.
     KnownClients,
+    /// Each frontend and backend whose answer has just been counted. For a moment, its further handshakes are not.
+    Fresh,
     /// The lists that have answered a moment ago.
     Answering,
     /// The backends that have lately been given only a second to answer.
@@ -69,12 +73,13 @@ pub enum Values {
 }
 
 impl Set {
-    pub const OF_HANDSHAKES: [Self; 9] = [
+    pub const OF_HANDSHAKES: [Self; 10] = [
         Self::Tried,
         Self::TriedByOthers,
         Self::Answered,
         Self::Refused,
         Self::KnownClients,
+        Self::Fresh,
         Self::Answering,
         Self::Hurried,
         Self::Slow,
@@ -87,7 +92,7 @@ impl Set {
             .into_iter()
             .chain([Self::Hairpin, Self::Members, Self::MemberNumbers, Self::Timeouts, Self::Affinity])
             .chain((0..=MAX_SIZE_CLASS).map(Self::Size))
-            .chain([Self::NoFailover, Self::Spares, Self::RefusalsRetried, Self::RefusalsPassedOn])
+            .chain([Self::NoFailover, Self::Spares, Self::RefusalsRetried, Self::RefusalsPassedOn, Self::Suspected])
     }
 
     /// How many elements packets may add.
@@ -112,9 +117,9 @@ impl Set {
                 &[Tag, Destination, Port]
             }
             Self::Affinity | Self::KnownClients => &[Source, Tag],
-            Self::NoFailover | Self::Spares | Self::RefusalsRetried | Self::RefusalsPassedOn | Self::Answering => {
-                &[Tag]
-            }
+            Self::NoFailover | Self::Spares | Self::RefusalsRetried | Self::RefusalsPassedOn => &[Tag],
+            Self::Suspected | Self::Answering => &[Tag],
+            Self::Fresh => &[Destination, Port, Destination, Port],
             Self::Hurried | Self::Slow => &[Destination, Port],
             Self::Stuck => &[Source, SourcePort, Destination, Port],
         }
@@ -151,6 +156,8 @@ impl fmt::Display for Set {
             Self::Spares => "spares",
             Self::RefusalsRetried => "refusals_retried",
             Self::RefusalsPassedOn => "refusals_passed_on",
+            Self::Suspected => "suspected",
+            Self::Fresh => "fresh",
             Self::Tried => "tried",
             Self::TriedByOthers => "tried_by_others",
             Self::Answered => "answered",

@@ -59,6 +59,7 @@ fn count_attempts(failover: &Failover<'_>) -> [Chain; 3] {
     let balanced = rule.clone().any_bit(Field::CtState, CT_STATE_NEW).bits(Field::CtStatus, CT_STATUS_DNAT, 0);
     let balanced = failover.openings(&balanced.first_sent_to(Set::SentToIpvs));
     let ours = balanced.iter().flat_map(|rule| failover.of_a_frontend(rule)).map(|rule| rule.goto("balanced"));
+    let ours = [failover.to_fresh_backend().accept()].into_iter().chain(ours);
     [
         Chain::new("balanced_postrouting", ours).filter(PostRouting, SOURCE_PRIORITY - 1),
         Chain::new("balanced", [rule.clone().jump("ipvs_attempt"), rule.clear_tag()]),

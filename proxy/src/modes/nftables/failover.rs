@@ -3,6 +3,10 @@
 //! They see only handshakes. A flow's backend cannot be changed, but the client repeats its SYN, and if the conntrack
 //! entry is gone by then, a backend is drawn afresh. A refusal ends the entry by itself, and only has to be kept from
 //! the client. For silence, a timeout policy ends it.
+//!
+//! Counting every handshake would cost a twentieth of a node's rate of new connections. So a counted answer makes its
+//! backend *fresh* for a moment, in which each packet takes a single look-up. A dead backend is soon not fresh, and the
+//! daemon then has all handshakes of its port counted.
 
 use std::time::Duration;
 
@@ -20,6 +24,8 @@ const COUNTERS_LAST: Duration = Duration::from_secs(10);
 const KNOWN_FOR: Duration = Duration::from_secs(600);
 /// How long after an answer a refusal is taken for one backend's fault.
 const ANSWERING_FOR: Duration = Duration::from_secs(5);
+/// Less than the least `minSilence`, so that no backend seems silent for want of counting.
+const FRESH_FOR: Duration = Duration::from_millis(600);
 /// A lost answer that is sent again looks late too, so this must not last long.
 const SLOW_FOR: Duration = Duration::from_secs(30);
 /// How long after the last attempt at a backend a stray answer of its own is taken for a late one.
@@ -27,6 +33,8 @@ const LATEST_ANSWER: Duration = Duration::from_secs(10);
 
 const STREAMS: [Protocol; 2] = [Protocol::Tcp, Protocol::Sctp];
 const SENDER: &[Field] = &[Field::Source, Field::SourcePort];
+const TO_BACKEND: &[Field] = &[Field::FlowDestination, Field::FlowPort, Field::Destination, Field::Port];
+const FROM_BACKEND: &[Field] = &[Field::FlowDestination, Field::FlowPort, Field::Source, Field::SourcePort];
 const TRIED: &[Field] = &[Field::Tag, Field::Destination, Field::Port];
 
 /// What the rules may use of the kernel.
@@ -47,9 +55,16 @@ impl Failover<'_> {
         self.rules.rule()
     }
 
-    /// For the first packet of a translated flow, while it has its list's tag.
-    pub fn on_first_packet(&self) -> [Rule; 2] {
-        self.openings(&self.rule()).map(|rule| rule.any_bit(Field::Tag, Tag::PORT).jump("attempt"))
+    /// For the first packet of a translated flow, while it has its list's tag. They end in the chain `next`.
+    pub fn on_first_packet(&self, next: &str) -> Vec<Rule> {
+        let fresh = self.parts.timeout.iter().fold(self.to_fresh_backend(), |rule, name| rule.set_timeout(name));
+        let attempts = self.openings(&self.rule()).map(|rule| rule.any_bit(Field::Tag, Tag::PORT).jump("attempt"));
+        [fresh.goto(next)].into_iter().chain(attempts).chain([self.rule().goto(next)]).collect()
+    }
+
+    /// Matches an attempt that must not be counted, since its answer will not be.
+    pub fn to_fresh_backend(&self) -> Rule {
+        self.rule().handshake(Protocol::Tcp, Handshake::Opening).found_by(Set::Fresh, TO_BACKEND)
     }
 
     /// `rule`, narrowed to the packets that open a connection.
@@ -60,7 +75,8 @@ impl Failover<'_> {
     /// For every other packet that is not of an established flow.
     pub fn on_later_packet(&self) -> Vec<Rule> {
         let translated = self.rule().any_bit(Field::CtStatus, CT_STATUS_DNAT);
-        let mut rules = vec![self.is_reply(translated.clone()).goto("reply")];
+        let fresh = self.rule().handshake(Protocol::Tcp, Handshake::Answer).found_by(Set::Fresh, FROM_BACKEND);
+        let mut rules = vec![fresh.accept(), self.is_reply(translated.clone()).goto("reply")];
         if self.parts.timeout.is_some() {
             let invalid = self.rule().any_bit(Field::CtState, CT_STATE_INVALID);
             rules.push(invalid.handshake(Protocol::Tcp, Handshake::Answer).found_by(Set::Hurried, SENDER).goto("late"));
@@ -141,8 +157,14 @@ impl Failover<'_> {
 
     /// One statement in each rule, since a full set ends the rule.
     fn answered(&self) -> Chain {
-        let list = self.rule().keep_tag(Tag::LIST);
-        let mut rules = vec![self.to_list(), list.update(Set::Answering, &[Field::Tag], ANSWERING_FOR)];
+        // A Local frontend's single backend may be one of several for its client.
+        let single =
+            self.rules.tagged(Tag::LOCAL, 0).keep_tag(Tag::LIST).found_in(Set::Size(0)).absent_from(Set::Spares);
+        let list = self.rule().keep_tag(Tag::LIST).update(Set::Answering, &[Field::Tag], ANSWERING_FOR);
+        let prompt = self.rule().handshake(Protocol::Tcp, Handshake::Answer).absent_by(Set::Slow, SENDER);
+        let sound = prompt.absent_from(Set::Size(0)).keep_tag(Tag::PORT).absent_from(Set::Suspected);
+        let fresh = sound.absent_from(Set::NoFailover).update(Set::Fresh, FROM_BACKEND, FRESH_FOR);
+        let mut rules = vec![single.clear_tag().accept(), self.to_list(), list, fresh];
         if self.parts.counters {
             let backend = [Field::Tag, Field::Source, Field::SourcePort];
             rules.push(self.rule().keep_tag(Tag::PORT).count(Set::Answered, &backend, COUNTERS_LAST));

@@ -34,9 +34,10 @@ pub fn chains(host: &Host, family: Family, parts: Option<&Parts>) -> Vec<Chain> 
         rules.follow_affinity(true),
         rules.service(),
         rules.lookup(),
-        rules.remember(failover.as_ref()),
+        rules.remember(),
     ]);
     chains.extend(failover.iter().flat_map(Failover::chains));
+    chains.extend(failover.iter().map(|failover| Chain::new("first_packet", failover.on_first_packet("remember"))));
     for (name, hook) in [("prerouting", PreRouting), ("output", LocalOut)] {
         let translate = Chain::new(format!("translate_{name}"), [rules.rule().jump("lookup")]);
         let translated = Chain::new(format!("{TRANSLATED}{name}"), rules.translated(failover.as_ref()));
@@ -145,12 +146,11 @@ impl Rules<'_> {
         let first = self.rule().bits(Field::CtStatus, CT_STATUS_DNAT | CT_STATUS_CONFIRMED, CT_STATUS_DNAT);
         let Some(failover) = failover else { return vec![first.jump("remember")] };
         let established = self.rule().any_bit(Field::CtStatus, CT_STATUS_ASSURED);
-        [established.accept(), first.goto("remember")].into_iter().chain(failover.on_later_packet()).collect()
+        [established.accept(), first.goto("first_packet")].into_iter().chain(failover.on_later_packet()).collect()
     }
 
-    fn remember(&self, failover: Option<&Failover<'_>>) -> Chain {
-        let affinity = [self.rule().keep_tag(Tag::PORT).follow(Set::Timeouts), self.rule().clear_tag()];
-        Chain::new("remember", failover.into_iter().flat_map(Failover::on_first_packet).chain(affinity))
+    fn remember(&self) -> Chain {
+        Chain::new("remember", [self.rule().keep_tag(Tag::PORT).follow(Set::Timeouts), self.rule().clear_tag()])
     }
 
     /// It runs after all translation, so that another proxy can serve addresses in the same ranges.

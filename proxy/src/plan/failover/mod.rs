@@ -67,6 +67,7 @@ pub(crate) enum Standing {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Verdicts {
     pub standings: BTreeMap<SocketAddr, Standing>,
+    pub is_suspected: bool,
     /// Of the Cluster list and of the Local one.
     pub refusals: [Refusals; 2],
 }

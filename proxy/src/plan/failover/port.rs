@@ -19,6 +19,8 @@ const CHANCE_AMONG_ALL_CLIENTS: f64 = 1e-9;
 const TRIAL_PATIENCE: Duration = Duration::from_secs(2);
 /// After this, it no longer matters whose attempts went unanswered.
 const LONG_SILENCE: Duration = Duration::from_secs(20);
+/// Doubts that come and go must not each cost a change of the rules.
+const SUSPICION: Duration = Duration::from_secs(10);
 /// Nothing is held against a backend that could have been tried for this long, and was not.
 const MEMORY: Duration = Duration::from_secs(120);
 
@@ -26,6 +28,7 @@ const MEMORY: Duration = Duration::from_secs(120);
 pub(super) struct Port {
     pub verdicts: Verdicts,
     runs: HashMap<SocketAddr, Run>,
+    suspected_until: Option<Instant>,
     /// A backend's attempts count here once it answers. So one dead backend does not excuse another.
     answering: Answering,
 }
@@ -64,7 +67,7 @@ struct Ejected {
 
 impl Port {
     pub fn is_clear(&self) -> bool {
-        self.runs.is_empty()
+        self.runs.is_empty() && self.suspected_until.is_none()
     }
 
     /// Gives the number of ejected backends that have answered.
@@ -129,6 +132,12 @@ impl Port {
             let standing = run.ejected.as_mut().map_or(Standing::Failing, |it| it.standing(now, self.answering));
             self.verdicts.standings.insert(*backend, standing);
         }
+        // The attempts in a run's first report may merely be under way.
+        if self.runs.values().any(|run| run.counts.tries() >= config.min_failures.into() && now > run.began) {
+            self.suspected_until = Some(now + SUSPICION);
+        }
+        self.suspected_until.take_if(|until| now >= *until);
+        self.verdicts.is_suspected = self.suspected_until.is_some();
         self.verdicts.refusals = [&plan.cluster, &plan.local].map(|list| self.refusals(list));
         ejections
     }
@@ -158,7 +167,7 @@ impl Port {
                 port: plan.address.to_string(),
                 backend: *backend,
                 since: clock(ejected.since),
-                failures: run.counts.tries(),
+                failures: run.counts.tries().max(run.counts.refusals),
                 refusals: run.counts.refusals,
                 answers_by_others: (self.answering.all_clients - run.case.answering_before.all_clients).answers,
                 on_trial: ejected.trial.is_some(),

@@ -211,7 +211,8 @@ fn an_ejected_backend_that_nobody_tries_is_forgotten() {
     world.until(&[Known(50.0, 1.0)], |world| world.listed() == [2]);
     assert!(!world.plan().keeps(world.plan().failover.ejected[0].socket()), "unanswered attempts must move");
     assert_eq!(world.until(&[], |world| world.listed() == [1, 2]), 5.0);
-    assert_eq!(world.until(&[], |world| world.planner.judge().verdicts(ADDRESS).is_none()), 120.0);
+    assert_eq!(world.until(&[], |world| !world.plan().failover.is_suspected), 129.8);
+    assert_eq!(world.planner.judge().verdicts(ADDRESS), None);
 }
 
 #[test]

@@ -225,6 +225,7 @@ impl Planner {
                 is_on: fails_over,
                 ejected: choice.ejected,
                 has_spares: choice.has_spares,
+                is_suspected: verdicts.is_some_and(|it| it.is_suspected),
                 refusals: verdicts.map(|it| it.refusals).unwrap_or_default(),
             },
         }

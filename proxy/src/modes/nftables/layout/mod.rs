@@ -239,6 +239,9 @@ impl Port {
         if !failover.is_on && self.plan.address.protocol != Protocol::Udp {
             emit(Set::NoFailover, self.tag);
         }
+        if failover.is_suspected {
+            emit(Set::Suspected, self.tag);
+        }
         for (policy, refusals) in LISTS.into_iter().zip(failover.refusals).filter(|_| failover.is_on) {
             if failover.has_spares && self.plan.backends(policy).len() == 1 {
                 emit(Set::Spares, self.tag.list(policy));
