@@ -83,6 +83,7 @@ fn protobuf_from_the_api_server_reads_as_its_json_does() {
             .external_policy_local()
             .health_check_node_port(30081)
             .affinity(77)
+            .annotation("portolan/failover", "false")
             .annotation("portolan/ipvs-scheduler", "lc");
         let endpoints = [
             scene.a.endpoint().hostname("a").for_zone("east").for_node("node1"),

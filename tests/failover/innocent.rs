@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use portolan_lab::{Arrivals, Fault, Lab, Outcome, PATIENCE, Probe, Protocol, probe_all, sealed};
+use portolan_lab::{Arrivals, Fault, Lab, Outcome, PATIENCE, Pod, Probe, Protocol, probe_all, sealed};
 
 use crate::in_both_modes;
 use crate::scene::{
@@ -72,11 +72,8 @@ fn a_client_that_a_policy_denies_gets_nobody_ejected() {
         let [never, no_longer] = ["never", "no-longer"].map(|name| scene.node.add_pod(name));
         let probe = |pod| Probe::new(pod, Protocol::Tcp, (WEB.v4, 80)).timeout(Duration::from_millis(1500));
         assert!(probe(&no_longer).send().backend().is_some());
-        for (number, (pod, verdict)) in [(&never, "drop"), (&no_longer, "reject")].into_iter().enumerate() {
-            let rule = format!("ip saddr {} tcp dport {POD_PORT} {verdict}", pod.addresses().v4);
-            let chain = format!("chain forward {{ type filter hook forward priority 0; {rule}; }}");
-            scene.node.run("nft", &[&format!("add table ip policy{number} {{ {chain}; }}")]);
-        }
+        deny(&scene, &never, "drop");
+        deny(&scene, &no_longer, "reject");
         let denied = Arrivals::start(vec![probe(&never), probe(&no_longer)], 2 * RATE);
         assert_eq!(answerers(&denied.next(200)), [""; 0]);
         // So few that each backend goes for seconds without answering anyone.
@@ -84,6 +81,27 @@ fn a_client_that_a_policy_denies_gets_nobody_ejected() {
         expect_no_failure(&allowed.next(16));
         assert_eq!(scene.ejections(), 0);
     });
+}
+
+#[test]
+fn nor_does_one_whose_attempts_leave_affinity_entries() {
+    sealed(|lab| {
+        let scene = Scene::new(lab);
+        scene.serve(&web().affinity(600), &[&scene.a, &scene.b, &scene.c]);
+        let _daemon = scene.start("nftables");
+        let denied = scene.node.add_pod("denied");
+        deny(&scene, &denied, "drop");
+        let allowed = warm(vec![scene.probe()], RATE);
+        let probe = Probe::new(&denied, Protocol::Tcp, (WEB.v4, 80)).timeout(Duration::from_millis(1500));
+        assert_eq!(answerers(&Arrivals::start(vec![probe], RATE).next(300)), [""; 0]);
+        assert_eq!((answerers(&allowed.so_far()).len(), scene.ejections()), (1, 0));
+    });
+}
+
+fn deny(scene: &Scene, pod: &Pod, verdict: &str) {
+    let rule = format!("ip saddr {} tcp dport {POD_PORT} {verdict}", pod.addresses().v4);
+    let chain = format!("chain forward {{ type filter hook forward priority 0; {rule}; }}");
+    scene.node.run("nft", &[&format!("add table ip policy_{verdict} {{ {chain}; }}")]);
 }
 
 #[test]

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use portolan_lab::{Arrivals, Fault, Lab, Probe, Protocol, sealed};
+use portolan_lab::{Arrivals, Fault, Lab, PATIENCE, Probe, Protocol, probe_all, sealed};
 
 use crate::in_both_modes;
 use crate::scene::{BALANCER, POD_PORT, RATE, Scene, WEB, answerers, expect_no_failure, wait_for_answerers, warm, web};
 
 in_both_modes!(
     a_client_that_sticks_to_a_dead_backend_moves_once,
+    new_clients_do_not_stick_to_a_dead_backend,
     a_local_policy_never_leaves_the_node,
     hints_widen_while_their_backends_are_dead,
 );
@@ -39,6 +40,49 @@ fn a_client_that_sticks_to_a_dead_backend_moves_once(lab: &Lab, mode: &str) {
     scene.wait_for_ejected([]);
     assert_eq!(answerers(&traffic.next(50)), answerers(&moved));
     expect_no_failure(&traffic.so_far());
+}
+
+/// No client that the port knows is left to get the backend ejected.
+fn new_clients_do_not_stick_to_a_dead_backend(lab: &Lab, mode: &str) {
+    let scene = Scene::new(lab);
+    // So many that no client draws the dead one each time.
+    let more = Vec::from_iter((0..3).map(|number| scene.node.add_pod(&format!("pod{number}"))));
+    more.iter().for_each(|pod| drop(pod.serve(POD_PORT)));
+    scene.serve(&web().affinity(600), &Vec::from_iter(more.iter().chain([&scene.a, &scene.b, &scene.c])));
+    let _daemon = scene.start(mode);
+    let clients = Vec::from_iter((0..12).map(|number| scene.node.add_pod(&format!("client{number}"))));
+    let both = |pod| [WEB.v4, WEB.v6].map(|ip| Probe::new(pod, Protocol::Tcp, (ip, 80)).timeout(PATIENCE / 3 * 2));
+    let probes = Vec::from_iter(clients.iter().flat_map(|pod| both(pod)));
+    let backends = || Vec::from_iter(probe_all(&probes).into_iter().map(|it| it.answer().unwrap().backend));
+    scene.b.fail(Fault::Silence);
+    let first = backends();
+    scene.b.recover();
+
+    // An answered entry holds, also once the moment in which any would has passed.
+    let traffic = Arrivals::start(probes.clone(), RATE);
+    for attempt in traffic.next(2 * RATE as usize) {
+        assert_eq!(attempt.outcome.backend(), Some(&*first[attempt.probe]));
+    }
+}
+
+/// As after hours without a connection, or an upgrade.
+#[test]
+fn an_affinity_entry_alone_makes_its_client_known() {
+    sealed(|lab| {
+        let (scene, sticky) = (Scene::new(lab), web().affinity(600));
+        scene.serve(&sticky, &[&scene.b]);
+        let _daemon = scene.start("nftables");
+        assert_eq!(scene.probe().send().backend(), Some("b"));
+        scene.serve(&sticky, &[&scene.a, &scene.b, &scene.c]);
+        portolan_lab::wait_until("the new backends", || {
+            scene.ask(&["explain", "shop/web"]).matches("  used").count() == 6
+        });
+        assert!(!scene.node.run("nft", &["list set ip portolan known_clients"]).contains("elements"));
+        scene.b.fail(Fault::Silence);
+        let traffic = Arrivals::start(vec![scene.probe()], RATE);
+        scene.wait_for_ejected([scene.b.addresses().v4]);
+        expect_no_failure(&traffic.so_far());
+    });
 }
 
 fn a_local_policy_never_leaves_the_node(lab: &Lab, mode: &str) {
@@ -78,6 +122,24 @@ fn hints_widen_while_their_backends_are_dead(lab: &Lab, mode: &str) {
     scene.a.recover();
     wait_for_answerers(&traffic, &["a"]);
     expect_no_failure(&traffic.so_far());
+}
+
+/// Attempts that still wait for it then find it alone in the list.
+#[test]
+fn a_hinted_backend_that_returns_at_once_costs_no_relayed_connection() {
+    sealed(|lab| {
+        let scene = Scene::new(lab);
+        scene
+            .cluster
+            .apply_service(&web(), &[scene.a.endpoint().for_zone("east"), scene.b.endpoint().for_zone("west")]);
+        let _daemon = scene.start("userspace");
+        let traffic = warm(vec![scene.probe().timeout(PATIENCE / 2)], RATE);
+        scene.a.fail(Fault::Silence);
+        scene.wait_for_ejected([scene.a.addresses().v4]);
+        scene.a.recover();
+        scene.wait_for_ejected([]);
+        expect_no_failure(&traffic.so_far());
+    });
 }
 
 /// No answer has ever shown that a policy lets it in.

@@ -45,7 +45,7 @@ pub fn only_those_that_get_no_answer_are_reset(lab: &Lab, mode: &str) {
     let left_alone = [to(3), to(5)].map(open);
     let (mut writer, mut reader) = stall(&scene, mode);
 
-    scene.b.fail(Fault::Silence);
+    scene.b.fail(Fault::Blackout);
     thread::scope(|scope| {
         let ask = |mut connection: Connection| scope.spawn(move || (connection.ask(), format!("{connection:?}")));
         let (stuck, left_alone) = (Vec::from_iter(stuck.into_iter().map(ask)), left_alone.map(ask));

@@ -48,7 +48,7 @@ pub fn compare(session: &Session) -> anyhow::Result<()> {
     for round in 0..session.arguments.rounds {
         let traffic = Vec::from_iter(probes.iter().map(|probe| Arrivals::start(vec![probe.clone()], RATE)));
         sleep(GRACE);
-        pods[0].fail(Fault::Silence);
+        pods[0].fail(Fault::Blackout);
         let died = Instant::now();
         // Each round ends at another point between two of a proxy's checks.
         sleep(2 * GRACE + 4 * session.arguments.duration + Duration::from_millis(1100) * round);

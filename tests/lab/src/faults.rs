@@ -9,9 +9,15 @@ use socket2::{Domain, Socket, Type};
 
 use crate::{Host, RUNTIME};
 
+const UNREACHABLE: &str = "reject with icmpx host-unreachable";
+
+/// `Silence`, `Refusal` and `Unreachable` meet only new connections. One that a backend has accepted an instant before
+/// it dies is past saving, and would fail a test now and then.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     /// Like a machine without power, behind a router.
+    Blackout,
+    /// The same, to whoever tries to connect.
     Silence,
     /// Like a pod whose process has crashed.
     Refusal,
@@ -24,10 +30,14 @@ pub enum Fault {
 impl Host {
     /// For TCP and SCTP. It replaces an earlier fault.
     pub fn fail(&self, fault: Fault) {
+        let to_openings = |tcp: &str, sctp: &str| {
+            [format!("tcp flags & (syn | ack) == syn {tcp}; sctp vtag 0 {sctp}"), "accept".into()]
+        };
         let [input, output] = match fault {
-            Fault::Silence => ["drop".into(), "drop".into()],
-            Fault::Refusal => ["meta l4proto tcp reject with tcp reset; reject".into(), "accept".into()],
-            Fault::Unreachable => ["reject with icmpx host-unreachable".into(), "drop".into()],
+            Fault::Blackout => ["drop".into(), "drop".into()],
+            Fault::Silence => to_openings("drop", "drop"),
+            Fault::Refusal => to_openings("reject with tcp reset", "reject"),
+            Fault::Unreachable => to_openings(UNREACHABLE, UNREACHABLE),
             // TCP would notice a packet that its own host drops, and give up sooner. A router drops these.
             Fault::Loss(percent) => {
                 let some = format!("numgen random mod 100 < {percent}");

@@ -62,6 +62,15 @@ fn text<'a>(field: &'a Option<Text<'_>>) -> Option<&'a str> {
     field.as_ref().map(|text| &*text.0).filter(|text| !text.is_empty())
 }
 
+/// An API server insists on the quotes around `"false"`. Nothing does in a folder of manifests.
+fn text_or_boolean<'de: 'a, 'a, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Text<'a>>, D::Error> {
+    Ok(match serde_json::Value::deserialize(from)? {
+        serde_json::Value::Null => None,
+        serde_json::Value::String(text) => Some(Text(text.into())),
+        other => Some(Text(other.to_string().into())),
+    })
+}
+
 fn list<T>(field: &Option<Vec<T>>) -> &[T] {
     field.as_deref().unwrap_or_default()
 }
@@ -101,11 +110,11 @@ message! {
 
 /// A struct that keeps some keys of a map.
 macro_rules! map {
-    ($name:ident { $($key:literal => $field:ident,)* }) => {
+    ($name:ident { $($(#[$option:meta])* $key:literal => $field:ident,)* }) => {
         #[derive(Default, Deserialize)]
         #[serde(bound(deserialize = "'de: 'a"))]
         struct $name<'a> {
-            $(#[serde(rename = $key)] $field: Option<Text<'a>>,)*
+            $($(#[$option])* #[serde(rename = $key)] $field: Option<Text<'a>>,)*
         }
 
         impl<'a> Decode<'a> for $name<'a> {
@@ -128,6 +137,7 @@ map!(Labels {
 });
 
 map!(Annotations {
+    #[serde(default, deserialize_with = "text_or_boolean")]
     "portolan/failover" => failover,
     "portolan/ipvs-scheduler" => scheduler,
     "endpoints.kubernetes.io/last-change-trigger-time" => triggered,

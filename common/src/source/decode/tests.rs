@@ -47,6 +47,21 @@ fn a_bad_field_costs_only_that_field() {
 }
 
 #[test]
+fn the_failover_annotation_needs_no_quotes_and_a_bad_one_is_named() {
+    let read = |value: &str| {
+        let object = one(&format!(
+            "{{kind: Service, metadata: {{name: web, annotations: {{portolan/failover: {value}}}}}, \
+             spec: {{clusterIP: 10.96.0.5}}}}"
+        ));
+        let Body::Service(spec) = &object.body else { panic!("{object:?}") };
+        (spec.failover, object.problems.join(""))
+    };
+    assert_eq!(["'false'", "false"].map(read), [(false, String::new()), (false, String::new())]);
+    assert_eq!(read("true"), (true, String::new()));
+    assert_eq!(read("0"), (true, r#"the annotation portolan/failover: "0" is unknown, and is taken as true"#.into()));
+}
+
+#[test]
 fn unreadable_source_ranges_admit_no_one() {
     let object = one("{kind: Service, metadata: {name: web}, spec: {type: LoadBalancer, clusterIP: 10.96.0.5, \
                       loadBalancerSourceRanges: [office]}}");

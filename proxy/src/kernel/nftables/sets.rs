@@ -42,7 +42,7 @@ pub enum Set {
     RefusalsRetried,
     /// Those with [`Refusals::PassedOn`](crate::plan::Refusals::PassedOn).
     RefusalsPassedOn,
-    /// The ports with a backend in doubt, all of whose handshakes are counted.
+    /// The ports all of whose handshakes are counted: those with a backend in doubt, and those with affinity.
     Suspected,
 
     /// Counts the connection attempts of known clients at each backend of a port. Only packets write it and the rest.
@@ -52,6 +52,10 @@ pub enum Set {
     Refused,
     /// The clients that a port has answered lately.
     KnownClients,
+    /// The clients that have drawn a backend of a port with affinity, and have had no answer since.
+    Newcomers,
+    /// Those that drew it too recently for an answer.
+    JustDrawn,
     /// Each frontend and backend whose answer has just been counted. For a moment, its further handshakes are not.
     Fresh,
     /// The lists that have answered a moment ago.
@@ -73,12 +77,14 @@ pub enum Values {
 }
 
 impl Set {
-    pub const OF_HANDSHAKES: [Self; 10] = [
+    pub const OF_HANDSHAKES: [Self; 12] = [
         Self::Tried,
         Self::TriedByOthers,
         Self::Answered,
         Self::Refused,
         Self::KnownClients,
+        Self::Newcomers,
+        Self::JustDrawn,
         Self::Fresh,
         Self::Answering,
         Self::Hurried,
@@ -116,7 +122,7 @@ impl Set {
             Self::MemberNumbers | Self::Tried | Self::TriedByOthers | Self::Answered | Self::Refused => {
                 &[Tag, Destination, Port]
             }
-            Self::Affinity | Self::KnownClients => &[Source, Tag],
+            Self::Affinity | Self::KnownClients | Self::Newcomers | Self::JustDrawn => &[Source, Tag],
             Self::NoFailover | Self::Spares | Self::RefusalsRetried | Self::RefusalsPassedOn => &[Tag],
             Self::Suspected | Self::Answering => &[Tag],
             Self::Fresh => &[Destination, Port, Destination, Port],
@@ -163,6 +169,8 @@ impl fmt::Display for Set {
             Self::Answered => "answered",
             Self::Refused => "refused",
             Self::KnownClients => "known_clients",
+            Self::Newcomers => "newcomers",
+            Self::JustDrawn => "just_drawn",
             Self::Answering => "answering",
             Self::Hurried => "hurried",
             Self::Slow => "slow",

@@ -30,6 +30,10 @@ const FRESH_FOR: Duration = Duration::from_millis(600);
 const SLOW_FOR: Duration = Duration::from_secs(30);
 /// How long after the last attempt at a backend a stray answer of its own is taken for a late one.
 const LATEST_ANSWER: Duration = Duration::from_secs(10);
+/// How long an affinity entry holds before its client has had any answer. TCP repeats a SYN after a second.
+const UNANSWERED_AFFINITY: Duration = Duration::from_millis(900);
+/// The most that Kubernetes allows.
+const LONGEST_AFFINITY: Duration = Duration::from_secs(86_400);
 
 const STREAMS: [Protocol; 2] = [Protocol::Tcp, Protocol::Sctp];
 const SENDER: &[Field] = &[Field::Source, Field::SourcePort];
@@ -70,6 +74,23 @@ impl Failover<'_> {
     /// `rule`, narrowed to the packets that open a connection.
     pub fn openings(&self, rule: &Rule) -> [Rule; 2] {
         STREAMS.map(|protocol| rule.clone().handshake(protocol, Handshake::Opening))
+    }
+
+    /// An entry that has never had an answer guards no session, so its client may draw again. Any other shows that no
+    /// policy denied its client, however long ago that was.
+    pub fn before_following_affinity(&self) -> [Rule; 2] {
+        let port = self.rule().other_than(Protocol::Udp).keep_tag(Tag::PORT);
+        let returning = self.rule().other_than(Protocol::Udp).absent_from(Set::Newcomers).tag_from(Set::Affinity);
+        [
+            port.found_in(Set::Newcomers).absent_from(Set::JustDrawn).forget_affinity(),
+            returning.keep_tag(Tag::PORT).update(Set::KnownClients, Set::KnownClients.key(), KNOWN_FOR),
+        ]
+    }
+
+    /// If either set is full, the entry holds from the start.
+    pub fn before_drawing_for_affinity(&self) -> Rule {
+        let (client, port) = (Set::Newcomers.key(), self.rule().other_than(Protocol::Udp).absent_from(Set::NoFailover));
+        port.update(Set::JustDrawn, client, UNANSWERED_AFFINITY).update(Set::Newcomers, client, LONGEST_AFFINITY)
     }
 
     /// For every other packet that is not of an established flow.
@@ -164,7 +185,9 @@ impl Failover<'_> {
         let prompt = self.rule().handshake(Protocol::Tcp, Handshake::Answer).absent_by(Set::Slow, SENDER);
         let sound = prompt.absent_from(Set::Size(0)).keep_tag(Tag::PORT).absent_from(Set::Suspected);
         let fresh = sound.absent_from(Set::NoFailover).update(Set::Fresh, FROM_BACKEND, FRESH_FOR);
-        let mut rules = vec![single.clear_tag().accept(), self.to_list(), list, fresh];
+        let sticky = self.rules.tagged(Tag::AFFINITY, Tag::AFFINITY);
+        let welcome = sticky.remove(Set::Newcomers, &[Field::Destination, Field::PortTag]);
+        let mut rules = vec![welcome, single.clear_tag().accept(), self.to_list(), list, fresh];
         if self.parts.counters {
             let backend = [Field::Tag, Field::Source, Field::SourcePort];
             rules.push(self.rule().keep_tag(Tag::PORT).count(Set::Answered, &backend, COUNTERS_LAST));

@@ -30,8 +30,8 @@ pub fn chains(host: &Host, family: Family, parts: Option<&Parts>) -> Vec<Chain> 
     let failover = parts.map(|parts| Failover { rules: &rules, parts });
     let mut chains: Vec<_> = (1..=MAX_SIZE_CLASS).flat_map(|class| rules.pick(class)).collect();
     chains.extend([
-        rules.follow_affinity(false),
-        rules.follow_affinity(true),
+        rules.follow_affinity(false, failover.as_ref()),
+        rules.follow_affinity(true, failover.as_ref()),
         rules.service(),
         rules.lookup(),
         rules.remember(),
@@ -132,11 +132,13 @@ impl Rules<'_> {
     }
 
     /// Follows an affinity entry if its member is in the list in use, or else deletes it. So the daemon never has to.
-    fn follow_affinity(&self, local: bool) -> Chain {
+    fn follow_affinity(&self, local: bool, failover: Option<&Failover<'_>>) -> Chain {
         let in_list = |rule: Rule| if local { rule.add_to_tag(Tag::LOCAL) } else { rule };
         let port = self.rule().keep_tag(Tag::PORT);
         let follow = in_list(port.clone().tag_from(Set::Affinity)).dnat_from(Set::Members, Set::Members.key());
-        let mut rules = vec![follow, port.forget_affinity()];
+        let mut rules = Vec::from_iter(failover.into_iter().flat_map(Failover::before_following_affinity));
+        rules.extend([follow, port.forget_affinity()]);
+        rules.extend(failover.map(Failover::before_drawing_for_affinity));
         rules.extend(local.then(|| in_list(self.rule())));
         Chain::new(if local { "pinned_local" } else { "pinned_cluster" }, rules)
     }

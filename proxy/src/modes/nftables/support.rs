@@ -86,3 +86,43 @@ pub(super) fn declare(transaction: &mut Transaction, parts: &Parts, held: &[Stri
         transaction.add_timeout(name);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+
+    use portolan_common::cache::View;
+    use portolan_common::config::ProxyConfig;
+    use portolan_lab::sealed;
+
+    use super::*;
+    use crate::modes::Dataplane;
+    use crate::modes::nftables::Nftables;
+    use crate::plan::{Host, Plans};
+
+    /// No kernel at hand lacks a part, so the refusal is made up. The rules that remain meet the real kernel.
+    #[test]
+    fn a_missing_part_is_named_and_the_other_is_used_in_lab() {
+        sealed(|lab| {
+            let host = Host::new(&ProxyConfig::default(), &View::default(), Vec::new());
+            let host = Host { service_cidrs: vec!["10.96.0.0/16".parse().expect("a range")], ..host };
+            for (has_timeouts, has_counters) in [(false, true), (true, false), (false, false), (true, true)] {
+                let support = Support::where_works(|parts| {
+                    let works = (has_timeouts || parts.timeout.is_none()) && (has_counters || !parts.counters);
+                    works.then_some(()).ok_or_else(|| Error::when("try")(io::Error::from_raw_os_error(libc::ENOENT)))
+                });
+                let load = || {
+                    let mut mode = Nftables { support, ..Nftables::start(&host)? };
+                    mode.full_sync(&host, &Plans::default())?;
+                    mode.gather(&mut Default::default()).map(|()| mode.failover_gaps().concat())
+                };
+                let gaps = lab.gateway().enter(load).expect("the rules");
+                let named = ["CONFIG_NF_CONNTRACK_TIMEOUT", "nft_counter"].map(|part| gaps.contains(part));
+                assert_eq!(named, [!has_timeouts, !has_counters], "{gaps}");
+                let table = lab.gateway().run("nft", &["list table ip portolan"]);
+                let used = ["ct timeout set", "update @tried ", "@answering"].map(|words| table.contains(words));
+                assert_eq!(used, [has_timeouts, has_counters, true], "{table}");
+            }
+        });
+    }
+}

@@ -70,21 +70,24 @@ async fn connection(
 
 /// Each attempt takes the list as it is by then, since the failures of other connections may have changed it.
 async fn dial(
-    target: &ArcSwap<Target>,
+    current: &ArcSwap<Target>,
     client: IpAddr,
     has_spoken: bool,
     shared: &Shared,
 ) -> Option<(TcpStream, SocketAddr)> {
     let (mut first, mut failed) = (None, SmallVec::<[SocketAddr; 1]>::new());
+    let mut has_changed = false;
     while failed.len() < ATTEMPTS {
-        let target = target.load_full();
+        let target = current.load_full();
         let (plan, backends) = (&target.plan, target.backends(client)?);
         let first = *first.get_or_insert_with(|| shared.affinity.choose(plan, backends, client));
         let attempts = backends.len().min(ATTEMPTS);
         // Neighbours in the list tend to share a node, and so to fail together.
         let stride = backends.len() / attempts;
         let mut in_turn = (0..attempts).map(|attempt| backends[(first + attempt * stride) % backends.len()].socket());
-        let backend = in_turn.find(|backend| !failed.contains(backend))?;
+        // A backend that has come back meanwhile can have put its stand-ins out of the list.
+        let again = has_changed.then(|| backends[first % backends.len()].socket());
+        let backend = in_turn.find(|backend| !failed.contains(backend)).or(again)?;
         match connect(plan, backend, has_spoken, shared).await {
             Ok(stream) => {
                 if !failed.is_empty() {
@@ -98,6 +101,7 @@ async fn dial(
             Err(_) => {}
         }
         failed.push(backend);
+        has_changed = !Arc::ptr_eq(&target, &current.load());
     }
     None
 }

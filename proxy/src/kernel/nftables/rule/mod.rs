@@ -27,6 +27,7 @@ const SECOND_OPERAND: u32 = FIRST + 8;
 const ORIGINAL: u8 = 0;
 const REPLY: u8 = 1;
 
+const NFT_DYNSET_OP_DELETE: u32 = 2;
 pub const CT_STATUS_ASSURED: u32 = 1 << 2;
 pub const CT_STATUS_CONFIRMED: u32 = 1 << 3;
 pub const CT_STATUS_DNAT: u32 = 1 << 5;
@@ -263,13 +264,18 @@ impl Rule {
         self.update_with(set, key, term, Some(nested(7, &DefaultNla::new(1, b"counter\0".to_vec()))))
     }
 
+    /// `delete @set { key }`
+    pub fn remove(self, set: Set, key: &[Field]) -> Self {
+        let name = DefaultNla::new(1, format!("{set}\0").into_bytes());
+        self.key(set, key).other("dynset", [name, number(3, NFT_DYNSET_OP_DELETE), number(4, FIRST)])
+    }
+
     /// `ct timeout set`. It takes effect only on the first packet of a flow.
     pub fn set_timeout(self, name: &str) -> Self {
         self.other("objref", [number(1, timeout::OBJECT_TYPE), DefaultNla::new(2, format!("{name}\0").into_bytes())])
     }
 
     pub fn forget_affinity(self) -> Self {
-        const NFT_DYNSET_OP_DELETE: u32 = 2;
         self.edit_affinity(NFT_DYNSET_OP_DELETE, Set::Affinity.key(), None)
     }
 }

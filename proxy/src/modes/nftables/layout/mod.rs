@@ -239,7 +239,7 @@ impl Port {
         if !failover.is_on && self.plan.address.protocol != Protocol::Udp {
             emit(Set::NoFailover, self.tag);
         }
-        if failover.is_suspected {
+        if failover.is_suspected || (failover.is_on && self.plan.affinity.is_some()) {
             emit(Set::Suspected, self.tag);
         }
         for (policy, refusals) in LISTS.into_iter().zip(failover.refusals).filter(|_| failover.is_on) {
