@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use portolan_lab::{Arrivals, Fault, Lab, Outcome, PATIENCE, Pod, Probe, Protocol, probe_all, sealed};
+use portolan_lab::{Arrivals, Fault, Lab, Outcome, PATIENCE, Pod, Probe, Protocol, probe_all, sealed, wait_until};
 
 use crate::in_both_modes;
 use crate::scene::{
@@ -98,6 +98,48 @@ fn nor_does_one_whose_attempts_leave_affinity_entries() {
     });
 }
 
+#[test]
+fn an_outage_of_all_backends_moves_no_affinity_entry() {
+    sealed(|lab| {
+        let scene = Scene::new(lab);
+        scene.serve(&web().affinity(600), &[&scene.a, &scene.b, &scene.c]);
+        let _daemon = scene.start("nftables");
+        let traffic = warm(vec![scene.probe().timeout(PATIENCE / 2)], 10);
+        let before = traffic.so_far();
+        let rule = format!(
+            "chain forward {{ type filter hook forward priority 0; tcp dport {POD_PORT} tcp flags syn drop; }}"
+        );
+        scene.node.run("nft", &[&format!("add table ip outage {{ {rule}; }}")]);
+        let is_doubted = || scene.node.run("nft", &["list set ip portolan doubted"]).contains("elements");
+        wait_until("the doubt", is_doubted);
+        assert!(scene.ask(&["explain", "shop/web"]).contains("its last attempts failed"));
+        scene.node.run("nft", &["delete table ip outage"]);
+        wait_until("its end", || !is_doubted());
+        expect_no_failure(&traffic.so_far());
+        assert_eq!((answerers(&traffic.next(20)), scene.ejections()), (answerers(&before), 0));
+    });
+}
+
+/// Only the backend's packets pass the node, so its answers look like late ones.
+#[test]
+fn a_direct_connection_with_an_asymmetric_route_gets_through() {
+    sealed(|lab| {
+        let scene = Scene::new(lab);
+        let _daemon = scene.start("nftables");
+        let (direct, backend) = (scene.node.add_pod("direct"), scene.a.addresses().v4);
+        direct.ip(&format!("link add side up type veth peer name side netns a\nroute add {backend} dev side"));
+        scene.a.ip("link set side up");
+        for (pod, link) in [&direct, &scene.a].into_iter().flat_map(|pod| ["all", "eth0", "side"].map(|it| (pod, it))) {
+            pod.sysctl(&format!("net.ipv4.conf.{link}.rp_filter"), "0");
+        }
+        let _traffic = warm(vec![scene.probe()], RATE);
+        let probe = Probe::new(&direct, Protocol::Tcp, (backend, POD_PORT)).timeout(Duration::from_secs(8));
+        assert_eq!(probe.send().backend(), Some("a"));
+        assert!(scene.node.run("nft", &["list set ip portolan slow"]).contains(&backend.to_string()));
+        assert_eq!(probe.timeout(Duration::from_millis(900)).send().backend(), Some("a"));
+    });
+}
+
 fn deny(scene: &Scene, pod: &Pod, verdict: &str) {
     let rule = format!("ip saddr {} tcp dport {POD_PORT} {verdict}", pod.addresses().v4);
     let chain = format!("chain forward {{ type filter hook forward priority 0; {rule}; }}");
@@ -118,9 +160,7 @@ fn full_evidence_sets_cost_no_connection_and_eject_nobody() {
         scene.node.run("nft", &["-f", scene.node.path("fill.nft").to_str().unwrap()]);
 
         let traffic = warm(vec![scene.probe()], RATE);
-        portolan_lab::wait_until("the warning", || {
-            scene.ask(&["status"]).contains("dead IPv4 backends are not ejected")
-        });
+        wait_until("the warning", || scene.ask(&["status"]).contains("dead IPv4 backends are not ejected"));
         assert_eq!(answerers(&traffic.next(150)), ["a", "b", "c"]);
         expect_no_failure(&traffic.so_far());
         assert_eq!([scene.ejections(), scene.metric("portolan_failover_impaired")], [0, 1]);

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use portolan_lab::{Arrivals, Fault, Lab, PATIENCE, Probe, Protocol, probe_all, sealed};
+use portolan_lab::{Arrivals, Fault, Lab, PATIENCE, Probe, Protocol, json, probe_all, sealed};
 
 use crate::in_both_modes;
-use crate::scene::{BALANCER, POD_PORT, RATE, Scene, WEB, answerers, expect_no_failure, wait_for_answerers, warm, web};
+use crate::scene::{
+    BALANCER, POD_PORT, RATE, Scene, WEB, answerers, config, expect_no_failure, wait_for_answerers, warm, web,
+};
 
 in_both_modes!(
     a_client_that_sticks_to_a_dead_backend_moves_once,
@@ -63,6 +65,23 @@ fn new_clients_do_not_stick_to_a_dead_backend(lab: &Lab, mode: &str) {
     for attempt in traffic.next(2 * RATE as usize) {
         assert_eq!(attempt.outcome.backend(), Some(&*first[attempt.probe]));
     }
+}
+
+#[test]
+fn an_answer_while_failover_was_off_counts_too() {
+    sealed(|lab| {
+        let scene = Scene::new(lab);
+        scene.serve(&web().affinity(600), &[&scene.a]);
+        let mut daemon = scene.start("nftables");
+        scene.a.fail(Fault::Refusal);
+        assert_eq!(scene.probe().send().backend(), None);
+        let has_newcomers = || scene.node.run("nft", &["list set ip portolan newcomers"]).contains("elements");
+        for (enabled, expected) in [(true, true), (false, true), (true, false)] {
+            daemon.set_config(config("nftables", json!({"enabled": enabled})));
+            daemon.restart();
+            assert_eq!(has_newcomers(), expected);
+        }
+    });
 }
 
 /// As after hours without a connection, or an upgrade.

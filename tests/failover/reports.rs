@@ -71,6 +71,8 @@ fn the_annotation_and_the_setting_each_turn_it_off_and_on_again() {
             expect_no_failure(&traffic.next(30));
         }
 
+        annotate(false);
+        wait_until("the note", || scene.ask(&["explain", "shop/web"]).contains("portolan/failover turns off"));
         scene.serve(&web().annotation("portolan/failover", "off"), &all);
         let problem = "Service shop/web: the annotation portolan/failover: \"off\" is unknown, and is taken as true";
         wait_until("the problem", || scene.ask(&["status"]).contains(problem));

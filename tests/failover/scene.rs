@@ -9,7 +9,7 @@ use portolan_lab::{
 };
 use serde_json::Value;
 
-const BINARY: &str = env!("CARGO_BIN_EXE_portolan");
+pub const BINARY: &str = env!("CARGO_BIN_EXE_portolan");
 pub const WEB: Addresses = Addresses::cluster_ip(80);
 pub const BALANCER: Addresses = Addresses::load_balancer(1);
 pub const NODE_PORT: u16 = 30080;

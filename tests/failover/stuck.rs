@@ -2,16 +2,18 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::thread;
+use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use portolan_lab::{
-    Addresses, Connection, Fault, Lab, Outcome, PATIENCE, Probe, Protocol, Service, wait_for, wait_until,
+    Addresses, Connection, Fault, Lab, Outcome, PATIENCE, Portolan, Probe, Protocol, Service, json, sealed, wait_for,
+    wait_until,
 };
 use socket2::SockRef;
 
 use crate::in_both_modes;
-use crate::scene::{POD_PORT, Scene, web};
+use crate::scene::{BINARY, POD_PORT, Scene, config, warm, web};
 
 in_both_modes!(only_those_that_get_no_answer_are_reset);
 
@@ -71,6 +73,29 @@ pub fn only_those_that_get_no_answer_are_reset(lab: &Lab, mode: &str) {
         assert!(bytes.any(|byte| byte.unwrap() == b'!'));
     });
     wait_until("the metric", || scene.metric("portolan_stuck_connection_resets_total") == count);
+}
+
+#[test]
+fn a_daemon_that_cannot_ask_says_so_and_resets_nothing() {
+    sealed(|lab| {
+        let (scene, stalled) = (Scene::new(lab), service("stalled", 7, 9000));
+        scene.serve(&stalled, &[&scene.c]);
+        let script = scene.node.path("without-net-raw");
+        fs::write(
+            &script,
+            format!("#!/bin/sh\nexec setpriv --bounding-set=-net_raw --inh-caps=-all {BINARY} \"$@\"\n"),
+        )
+        .unwrap();
+        fs::set_permissions(&script, fs::Permissions::from_mode(0o755)).unwrap();
+        let daemon = Portolan::start(script, &scene.node, &scene.cluster, config("nftables", json!({})));
+        let _connection = stall(&scene, "nftables");
+        scene.serve(&stalled, &[&scene.a]);
+        daemon.wait_for_log("NET_RAW");
+        // The traffic is the clock: a reset would have come by its end.
+        warm(vec![scene.probe()], 10).next(150);
+        assert!(scene.ask(&["status"]).contains("NET_RAW"));
+        assert_eq!(scene.metric("portolan_stuck_connection_resets_total"), 0);
+    });
 }
 
 /// A connection whose server reads nothing. Like one that is short of memory, it even drops what it is sent, and only

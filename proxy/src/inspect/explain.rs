@@ -6,7 +6,7 @@ use portolan_common::model::{Endpoint, Locality, Service, ServicePort, Slice, Tr
 use serde::{Deserialize, Serialize};
 
 use crate::modes::Dataplane;
-use crate::plan::failover::Ejection;
+use crate::plan::failover::{Ejection, Verdicts};
 use crate::plan::planner::{Planner, cluster_addresses, frontends};
 use crate::plan::{Address, Backend, FrontendKind, Plan};
 
@@ -59,7 +59,8 @@ pub(crate) fn ports(
             &ejected.iter().filter(|it| it.service == *key && it.port == address.to_string()).collect();
         let endpoints = slices.flat_map(|slice| {
             let own_dns = dns.contains(&address);
-            slice.endpoints.iter().map(move |it| endpoint(it, slice, port, plan.map(|plan| &**plan), own_dns, ejected))
+            let judged = (planner.judge().verdicts(address), &ejected[..]);
+            slice.endpoints.iter().map(move |it| endpoint(it, slice, port, plan.map(|plan| &**plan), own_dns, judged))
         });
         let frontends = frontends(&service.spec, port, address).map(|frontend| {
             let plan = plan.filter(|plan| plan.frontends.iter().any(|it| it.address == frontend.address));
@@ -105,7 +106,7 @@ fn endpoint(
     port: &ServicePort,
     plan: Option<&Plan>,
     own_dns: bool,
-    ejected: &[&Ejection],
+    (verdicts, ejected): (Option<&Verdicts>, &[&Ejection]),
 ) -> EndpointReport {
     let target = slice.target_port(port);
     let socket = target.map(|port| SocketAddr::new(endpoint.address, port));
@@ -124,11 +125,15 @@ fn endpoint(
     let used = usable && (in_list(TrafficPolicy::Cluster) || in_list(TrafficPolicy::Local));
     let only_local = plan.is_some_and(|plan| plan.frontends.iter().all(|it| it.policy == TrafficPolicy::Local));
     let ejection = ejected.iter().copied().find(|it| usable && Some(it.backend) == socket);
+    let is_failing = verdicts.zip(socket).is_some_and(|(verdicts, socket)| verdicts.standings.contains_key(&socket));
     let reason = match (target, ejection) {
         (None, _) => format!("its slice has no {} port named {:?}", port.protocol, port.name),
         (_, Some(ejection)) if ejection.on_trial => format!("on trial, but {ejection}"),
         (_, Some(ejection)) if used => format!("the last one of its list, but {ejection}"),
         (_, Some(ejection)) => ejection.to_string(),
+        _ if used && endpoint.ready && is_failing => {
+            "ready, but its last attempts failed, so hints and affinity may give way".into()
+        }
         _ if used && endpoint.ready => "ready".into(),
         _ if used => "terminating, but serving, and no other is ready".into(),
         _ if !usable && endpoint.terminating => "terminating, and no longer serving".into(),

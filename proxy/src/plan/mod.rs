@@ -57,6 +57,8 @@ pub struct Failover {
     pub is_on: bool,
     /// Backends that a list lacks only because they fail. Sorted.
     pub ejected: Box<[Backend]>,
+    /// Backends whose affinity entries are kept, but not followed for now. Sorted.
+    pub doubted: Box<[SocketAddr]>,
     /// Whether ejection or hints keep any backend out. If not, a list of one has nothing to fail over to.
     pub has_spares: bool,
     /// Whether a backend is in doubt. A mode that counts only some connections must then count all.

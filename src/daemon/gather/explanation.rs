@@ -30,6 +30,7 @@ pub async fn explanation(key: ServiceKey, sources: &StatusSources) -> anyhow::Re
             "it has no endpoints: check that its selector matches running pods".into(),
         ),
         (!is_proxied && unready().next().is_some(), format!("not ready, so not in DNS: {}", listed(unready()))),
+        (!spec.failover, "the annotation portolan/failover turns off retries, ejection and resets".into()),
     ] {
         notes.extend(applies.then_some(note));
     }

@@ -139,9 +139,12 @@ impl Key {
                 let length = same_bits.sum::<u32>().try_into().ok()?;
                 Self::Range(tag.port(), IpNet::new(bytes.ip()?, length).ok()?)
             }
-            Set::NoFailover | Set::Spares | Set::RefusalsRetried | Set::RefusalsPassedOn | Set::Suspected => {
-                Self::Flag(set, bytes.tag()?)
-            }
+            Set::NoFailover
+            | Set::Spares
+            | Set::RefusalsRetried
+            | Set::RefusalsPassedOn
+            | Set::Suspected
+            | Set::Doubted => Self::Flag(set, bytes.tag()?),
             _ => return None,
         };
         let (again, end_again) = decoded.encode();

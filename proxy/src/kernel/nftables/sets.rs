@@ -44,6 +44,8 @@ pub enum Set {
     RefusalsPassedOn,
     /// The ports all of whose handshakes are counted: those with a backend in doubt, and those with affinity.
     Suspected,
+    /// The members whose affinity entries are not followed for now.
+    Doubted,
 
     /// Counts the connection attempts of known clients at each backend of a port. Only packets write it and the rest.
     Tried,
@@ -98,7 +100,8 @@ impl Set {
             .into_iter()
             .chain([Self::Hairpin, Self::Members, Self::MemberNumbers, Self::Timeouts, Self::Affinity])
             .chain((0..=MAX_SIZE_CLASS).map(Self::Size))
-            .chain([Self::NoFailover, Self::Spares, Self::RefusalsRetried, Self::RefusalsPassedOn, Self::Suspected])
+            .chain([Self::NoFailover, Self::Spares, Self::RefusalsRetried, Self::RefusalsPassedOn])
+            .chain([Self::Suspected, Self::Doubted])
     }
 
     /// How many elements packets may add.
@@ -124,7 +127,7 @@ impl Set {
             }
             Self::Affinity | Self::KnownClients | Self::Newcomers | Self::JustDrawn => &[Source, Tag],
             Self::NoFailover | Self::Spares | Self::RefusalsRetried | Self::RefusalsPassedOn => &[Tag],
-            Self::Suspected | Self::Answering => &[Tag],
+            Self::Suspected | Self::Doubted | Self::Answering => &[Tag],
             Self::Fresh => &[Destination, Port, Destination, Port],
             Self::Hurried | Self::Slow => &[Destination, Port],
             Self::Stuck => &[Source, SourcePort, Destination, Port],
@@ -163,6 +166,7 @@ impl fmt::Display for Set {
             Self::RefusalsRetried => "refusals_retried",
             Self::RefusalsPassedOn => "refusals_passed_on",
             Self::Suspected => "suspected",
+            Self::Doubted => "doubted",
             Self::Fresh => "fresh",
             Self::Tried => "tried",
             Self::TriedByOthers => "tried_by_others",

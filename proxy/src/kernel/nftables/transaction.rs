@@ -81,6 +81,11 @@ impl Transaction {
         self.push(NfTablesMessage::NewSet(SetMessage { attributes }), NLM_F_CREATE, format!("create set {set}"));
     }
 
+    pub fn flush_set(&mut self, set: Set) {
+        let attributes = vec![SetElementList::Table(self.table.clone()), SetElementList::Set(set.to_string())];
+        self.push(NfTablesMessage::DeleteSetElement(SetElementMessage { attributes }), 0, format!("empty set {set}"));
+    }
+
     /// For a set that no [`Key`] stands for.
     pub fn add_keys(&mut self, set: Set, keys: impl Iterator<Item = Vec<u8>>) {
         let element = |key| ListAttribute::Element(vec![SetElementAttribute::Key(DataAttribute::Value(key))]);

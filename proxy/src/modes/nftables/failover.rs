@@ -30,10 +30,15 @@ const FRESH_FOR: Duration = Duration::from_millis(600);
 const SLOW_FOR: Duration = Duration::from_secs(30);
 /// How long after the last attempt at a backend a stray answer of its own is taken for a late one.
 const LATEST_ANSWER: Duration = Duration::from_secs(10);
+/// The same, once it is known to be slow: it stays fresh for a moment, and repeats a lost answer after a second.
+const LAST_HURRIED_ANSWER: Duration = Duration::from_millis(1900);
 /// How long an affinity entry holds before its client has had any answer. TCP repeats a SYN after a second.
 const UNANSWERED_AFFINITY: Duration = Duration::from_millis(900);
 /// The most that Kubernetes allows.
 const LONGEST_AFFINITY: Duration = Duration::from_secs(86_400);
+
+/// A table has this chain exactly while its rules have failover.
+pub const FIRST_PACKET: &str = "first_packet";
 
 const STREAMS: [Protocol; 2] = [Protocol::Tcp, Protocol::Sctp];
 const SENDER: &[Field] = &[Field::Source, Field::SourcePort];
@@ -100,7 +105,7 @@ impl Failover<'_> {
         let mut rules = vec![fresh.accept(), self.is_reply(translated.clone()).goto("reply")];
         if self.parts.timeout.is_some() {
             let invalid = self.rule().any_bit(Field::CtState, CT_STATE_INVALID);
-            rules.push(invalid.handshake(Protocol::Tcp, Handshake::Answer).found_by(Set::Hurried, SENDER).goto("late"));
+            rules.push(invalid.handshake(Protocol::Tcp, Handshake::Answer).goto("late"));
         }
         if self.parts.timeout.is_some() && self.parts.counters {
             rules.push(translated.handshake(Protocol::Tcp, Handshake::Opening).found_in(Set::Slow).goto("repeated"));
@@ -217,8 +222,15 @@ impl Failover<'_> {
     ///
     /// The client would not know the untranslated answer and reset it, which would also end its next try if that has
     /// gone to the same backend.
+    ///
+    /// The answers of a direct connection whose other half bypasses this node look the same. So they are dropped only
+    /// while attempts with a timeout can be under way, and keep the backend slow, so that there are no more of those.
     fn late(&self) -> Chain {
-        Chain::new("late", [self.rule().update(Set::Slow, SENDER, SLOW_FOR), self.rule().drop()])
+        let hurried = self.rule().found_by(Set::Hurried, SENDER);
+        let first = hurried.clone().absent_by(Set::Slow, SENDER).update(Set::Hurried, SENDER, LAST_HURRIED_ANSWER);
+        let slow =
+            [first, self.rule().found_by(Set::Slow, SENDER)].map(|rule| rule.update(Set::Slow, SENDER, SLOW_FOR));
+        Chain::new("late", slow.into_iter().chain([hurried.drop()]))
     }
 
     /// A backend stays slow for as long as clients repeat their SYNs although it answers.

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use portolan_common::model::{Family, ServiceKey};
 
 use self::evidence::Counters;
-use self::failover::Parts;
+use self::failover::{FIRST_PACKET, Parts};
 use self::layout::{Excess, Layout};
 use self::support::Support;
 use crate::error::Error;
@@ -26,7 +26,7 @@ use crate::kernel::nftables::inherited::boot_chain;
 use crate::kernel::nftables::monitor::{self, Monitor};
 use crate::kernel::nftables::read::{self, Found};
 use crate::kernel::nftables::rule::Chain;
-use crate::kernel::nftables::sets::MAX_EVIDENCE;
+use crate::kernel::nftables::sets::{MAX_EVIDENCE, Set};
 use crate::kernel::nftables::transaction::{self, BYTES_PER_EDIT, Transaction};
 use crate::kernel::nftables::{LAYOUT, TABLE, open, timeout};
 use crate::modes::Dataplane;
@@ -133,6 +133,10 @@ impl Nftables {
         transaction.add_sets();
         transaction.delete_all_rules();
         parts.iter().for_each(|parts| support::declare(&mut transaction, parts, &held.timeouts));
+        // Rules without failover have not noted these clients' answers.
+        if parts.is_some() && !held.chains.is_empty() && !held.chains.iter().any(|name| name == FIRST_PACKET) {
+            transaction.flush_set(Set::Newcomers);
+        }
         for name in held.chains.iter().filter(|name| !chains.iter().any(|chain| chain.name == **name)) {
             match affinity_chain_seconds(name).map(Key::AffinityChain) {
                 Some(key) if layout.shares(key) => {}

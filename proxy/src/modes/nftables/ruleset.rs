@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use netlink_packet_netfilter::nftables::InetHookNumber::{Forward, LocalOut, PostRouting, PreRouting};
 use portolan_common::model::Family;
 
-use super::failover::{Failover, Parts};
+use super::failover::{FIRST_PACKET, Failover, Parts};
 use crate::kernel::nftables::element::affinity_chain_name;
 use crate::kernel::nftables::rule::{
     CT_STATE_NEW, CT_STATUS_ASSURED, CT_STATUS_CONFIRMED, CT_STATUS_DNAT, Chain, Field, Rule,
@@ -37,7 +37,7 @@ pub fn chains(host: &Host, family: Family, parts: Option<&Parts>) -> Vec<Chain> 
         rules.remember(),
     ]);
     chains.extend(failover.iter().flat_map(Failover::chains));
-    chains.extend(failover.iter().map(|failover| Chain::new("first_packet", failover.on_first_packet("remember"))));
+    chains.extend(failover.iter().map(|failover| Chain::new(FIRST_PACKET, failover.on_first_packet("remember"))));
     for (name, hook) in [("prerouting", PreRouting), ("output", LocalOut)] {
         let translate = Chain::new(format!("translate_{name}"), [rules.rule().jump("lookup")]);
         let translated = Chain::new(format!("{TRANSLATED}{name}"), rules.translated(failover.as_ref()));
@@ -137,6 +137,9 @@ impl Rules<'_> {
         let port = self.rule().keep_tag(Tag::PORT);
         let follow = in_list(port.clone().tag_from(Set::Affinity)).dnat_from(Set::Members, Set::Members.key());
         let mut rules = Vec::from_iter(failover.into_iter().flat_map(Failover::before_following_affinity));
+        // The entry stays as it is, since writing one that exists only renews it.
+        let doubted = failover.map(|_| port.clone().tag_from(Set::Affinity).found_in(Set::Doubted));
+        rules.extend(doubted.map(|rule| in_list(rule.keep_tag(Tag::PORT)).leave()));
         rules.extend([follow, port.forget_affinity()]);
         rules.extend(failover.map(Failover::before_drawing_for_affinity));
         rules.extend(local.then(|| in_list(self.rule())));
@@ -148,7 +151,7 @@ impl Rules<'_> {
         let first = self.rule().bits(Field::CtStatus, CT_STATUS_DNAT | CT_STATUS_CONFIRMED, CT_STATUS_DNAT);
         let Some(failover) = failover else { return vec![first.jump("remember")] };
         let established = self.rule().any_bit(Field::CtStatus, CT_STATUS_ASSURED);
-        [established.accept(), first.goto("first_packet")].into_iter().chain(failover.on_later_packet()).collect()
+        [established.accept(), first.goto(FIRST_PACKET)].into_iter().chain(failover.on_later_packet()).collect()
     }
 
     fn remember(&self) -> Chain {

@@ -55,8 +55,9 @@ pub type Evidence = HashMap<Address, HashMap<SocketAddr, Counts>>;
 /// Where a backend stands that has been failing for a while.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Standing {
-    /// Nothing shows yet that the fault is its own. It gets its share, but topology hints cannot rely on it.
-    Failing,
+    /// Nothing shows yet that the fault is its own. It gets its share, but topology hints cannot rely on it. If it
+    /// fails known clients, nor can affinity: only attempts at other backends can show whether those answer.
+    Failing { known_clients: bool },
     /// It gets no new connection. With `may_yet_answer`, the attempts of its last trial are not given up yet.
     Ejected { may_yet_answer: bool },
     /// It is ejected, but gets its share until it has been tried.
@@ -70,6 +71,14 @@ pub(crate) struct Verdicts {
     pub is_suspected: bool,
     /// Of the Cluster list and of the Local one.
     pub refusals: [Refusals; 2],
+}
+
+impl Verdicts {
+    /// Sorted.
+    pub fn failing_known_clients(&self) -> impl Iterator<Item = SocketAddr> {
+        let standings = self.standings.iter();
+        standings.filter(|(_, it)| **it == Standing::Failing { known_clients: true }).map(|(backend, _)| *backend)
+    }
 }
 
 /// An ejected backend, with the evidence against it.

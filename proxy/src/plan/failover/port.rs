@@ -19,6 +19,8 @@ const CHANCE_AMONG_ALL_CLIENTS: f64 = 1e-9;
 const TRIAL_PATIENCE: Duration = Duration::from_secs(2);
 /// After this, it no longer matters whose attempts went unanswered.
 const LONG_SILENCE: Duration = Duration::from_secs(20);
+/// How long a failure keeps hints and affinity from a backend that is not ejected. It spans a client's third pause.
+const DOUBT: Duration = Duration::from_secs(5);
 /// Doubts that come and go must not each cost a change of the rules.
 const SUSPICION: Duration = Duration::from_secs(10);
 /// Nothing is held against a backend that could have been tried for this long, and was not.
@@ -44,6 +46,9 @@ struct Answering {
 struct Run {
     began: Instant,
     last_tried: Instant,
+    last_known_try: Option<Instant>,
+    /// Whether affinity has let its clients go, so that their attempts can be compared with those at other backends.
+    has_freed_clients: bool,
     counts: Counts,
     case: Case,
     ejected: Option<Ejected>,
@@ -117,20 +122,28 @@ impl Port {
         };
         let is_sound = |backend: &Backend| !self.runs.get(&backend.socket()).is_some_and(is_down);
         let has_sound_backend = plan.cluster.iter().chain(&plan.local).any(is_sound);
-        let unejected_runs = self.runs.values().filter(|run| run.ejected.is_none()).count();
         let mut ejections = 0;
         for (backend, run) in self.runs.iter_mut().filter(|(_, run)| is_failing(run)) {
+            let is_recent = |at: Instant| now < at + DOUBT;
+            let known_clients =
+                run.counts.known_tries >= config.min_failures.into() && run.last_known_try.is_some_and(is_recent);
+            let frees_clients = !std::mem::replace(&mut run.has_freed_clients, known_clients) && known_clients;
+            if plan.affinity.is_some() && frees_clients && run.ejected.is_none() {
+                run.case = Case { first_known_try: run.case.first_known_try, ..Case::new(self.answering) };
+            }
+            // Under affinity, the others can go on answering while nobody gives this one the chance.
+            let is_comparable = plan.affinity.is_none() || run.last_known_try == Some(now);
+            let may_eject = is_comparable && run.ejected.is_none();
             if !has_sound_backend {
                 (run.ejected, run.case) = (None, Case::new(self.answering));
-            } else if run.ejected.is_none()
-                && run.case.is_proven(now, self.answering, (plan, *backend), unejected_runs == 1, config)
-            {
+            } else if may_eject && run.case.is_proven(now, self.answering, (plan, *backend), config) {
                 let trial_due = now + config.trial_interval.0;
                 run.ejected = Some(Ejected { since: now, trial_due, last_trial: None, trial: None });
                 ejections += 1;
             }
-            let standing = run.ejected.as_mut().map_or(Standing::Failing, |it| it.standing(now, self.answering));
-            self.verdicts.standings.insert(*backend, standing);
+            let doubt = is_recent(run.last_tried).then_some(Standing::Failing { known_clients });
+            let standing = run.ejected.as_mut().map(|it| it.standing(now, self.answering)).or(doubt);
+            self.verdicts.standings.extend(standing.map(|standing| (*backend, standing)));
         }
         // The attempts in a run's first report may merely be under way.
         if self.runs.values().any(|run| run.counts.tries() >= config.min_failures.into() && now > run.began) {
@@ -178,11 +191,21 @@ impl Port {
 
 impl Run {
     fn new(now: Instant, answering: Answering) -> Self {
-        Self { began: now, last_tried: now, counts: Counts::default(), case: Case::new(answering), ejected: None }
+        let (last_known_try, has_freed_clients, counts, ejected) = Default::default();
+        Self {
+            began: now,
+            last_tried: now,
+            last_known_try,
+            has_freed_clients,
+            counts,
+            case: Case::new(answering),
+            ejected,
+        }
     }
 
     fn add(&mut self, now: Instant, more: &Counts) {
         self.last_tried = now;
+        self.last_known_try = (more.known_tries > 0).then_some(now).or(self.last_known_try);
         self.counts += *more;
         // Trials fail by the thousand, and would weigh on its siblings' cases once it answers again.
         if self.ejected.is_none() {
@@ -198,13 +221,12 @@ impl Case {
         Self { tries: 0, known_tries: 0, first_known_try: None, answering_before }
     }
 
-    /// Whether the fault is the backend's own. With `alone`, no other backend has an unanswered attempt.
+    /// Whether the fault is the backend's own.
     fn is_proven(
         &self,
         now: Instant,
         answering: Answering,
         (plan, backend): (&Plan, SocketAddr),
-        alone: bool,
         config: &FailoverConfig,
     ) -> bool {
         let known = answering.known_clients - self.answering_before.known_clients;
@@ -212,18 +234,14 @@ impl Case {
         let silent_since = self.first_known_try.map(|first| first + config.min_silence.0);
         let fails_known_clients =
             self.known_tries >= config.min_failures.into() && silent_since.is_some_and(|since| now >= since);
-        if plan.affinity.is_some() {
-            // Its clients try no other backend until it is ejected, so only that can show whether another answers.
-            return fails_known_clients && (answering.last_answer >= silent_since || alone);
-        }
         // A run counts for no more than the others' share: a client may hammer a list that few others use.
         if fails_known_clients
             && known.chance_of_failing(self.known_tries.min(known.tries)) < CHANCE_AMONG_KNOWN_CLIENTS
         {
             return true;
         }
-        // What clients get from the Local list says nothing about a backend that is not in it.
-        let shares_all_clients = plan.local.is_empty() || has(&plan.local, backend);
+        // What clients get from the Local list says nothing about a backend that is not in it. Nor do those who stick.
+        let shares_all_clients = plan.affinity.is_none() && (plan.local.is_empty() || has(&plan.local, backend));
         let share = all.tries / plan.cluster.len().max(plan.local.len()).saturating_sub(1).max(1) as u64;
         shares_all_clients && all.chance_of_failing(self.tries.min(share)) < CHANCE_AMONG_ALL_CLIENTS
     }

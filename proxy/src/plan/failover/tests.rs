@@ -35,7 +35,7 @@ struct World {
 enum Clients {
     Known(f64, f64),
     Other(f64, f64),
-    /// Known ones that stick to this backend while it is listed, and otherwise to the first.
+    /// Known ones that stick to this backend while it is listed, and otherwise to the first. They draw while it is doubted.
     Sticky(f64, u8),
 }
 use Clients::{Known, Other, Sticky};
@@ -90,7 +90,10 @@ impl World {
             for _ in 0..(rate * TICK.as_secs_f64() + self.random.random::<f64>()) as usize {
                 let mut list = plan.cluster.iter().map(|backend| backend.socket());
                 let (backend, answered) = match *clients {
-                    Sticky(_, own) => (list.clone().find(|it| host(*it) == own).or(list.next()), 1.0),
+                    Sticky(_, own) => match list.clone().find(|it| host(*it) == own).or(list.clone().next()) {
+                        Some(own) if !plan.failover.doubted.contains(&own) => (Some(own), 1.0),
+                        _ => (list.nth(self.random.random_range(..plan.cluster.len())), 1.0),
+                    },
                     Known(_, share) | Other(_, share) => {
                         (list.nth(self.random.random_range(..plan.cluster.len())), share)
                     }
@@ -158,7 +161,9 @@ fn a_denied_client_ejects_nobody_and_hides_no_death() {
         world.run(1800, &traffic);
         assert_eq!(world.ejections(), 0, "{backends} backends, {allowed} a second");
         world.dead = vec![2];
-        world.until(&traffic, |world| !world.listed().contains(&2));
+        // Under affinity, the evidence lapses between such rare attempts, and clients merely draw again.
+        let is_avoided = |world: &World| affinity && !world.plan().failover.doubted.is_empty();
+        world.until(&traffic, |world| is_avoided(world) || !world.listed().contains(&2));
     }
 }
 
@@ -198,10 +203,34 @@ fn an_outage_of_all_backends_ejects_none_and_frees_those_that_were_ejected() {
 }
 
 #[test]
-fn a_lone_client_with_affinity_is_moved_until_it_finds_a_live_backend() {
-    let mut world = World::new(3, true);
-    world.dead = vec![1, 2];
-    assert!(world.until(&[Sticky(5.0, 1)], |world| world.listed() == [3]) < 3.0);
+fn clients_with_affinity_find_a_live_backend_that_nobody_uses() {
+    for traffic in [&[Sticky(20.0, 1)][..], &[Sticky(20.0, 1), Sticky(20.0, 2)]] {
+        let mut world = World::new(3, true);
+        world.run(5, &[Other(10.0, 0.0)]);
+        world.dead = vec![1, 2];
+        assert!(world.until(traffic, |world| !world.listed().contains(&1)) < 4.0);
+    }
+}
+
+#[test]
+fn an_outage_of_the_network_costs_a_lone_client_no_affinity() {
+    let (mut world, traffic) = (World::new(3, true), [Sticky(5.0, 1)]);
+    for seconds in [1, 2, 3, 10, 30].repeat(20) {
+        world.dead = vec![1, 2, 3];
+        world.run(seconds, &traffic);
+        world.dead.clear();
+        world.run(10, &traffic);
+        assert_eq!((world.ejections(), world.plan().failover.doubted.len()), (0, 0), "after {seconds} s");
+    }
+}
+
+#[test]
+fn a_denied_client_casts_doubt_only_while_it_tries_and_never_on_affinity() {
+    let mut world = World::new(2, true);
+    let doubts = |world: &World| world.planner.judge().verdicts(ADDRESS).map_or(0, |it| it.standings.len());
+    world.run(3, &[Other(50.0, 0.0)]);
+    assert_eq!((doubts(&world), world.plan().failover.doubted.len()), (2, 0));
+    assert_eq!(world.until(&[], |world| doubts(world) == 0), 5.0);
 }
 
 #[test]

@@ -13,7 +13,7 @@ use portolan_common::model::{
 };
 use smallvec::SmallVec;
 
-use crate::plan::failover::{Evidence, Judge};
+use crate::plan::failover::{Evidence, Judge, Verdicts};
 use crate::plan::{Address, Change, Failover, Frontend, FrontendKind, Plan, Plans, merged, topology};
 
 /// Of one update. `status` lists the rest.
@@ -208,6 +208,7 @@ impl Planner {
         // Queries for our own DNS do not follow these backends, so what they meet says nothing about them.
         let fails_over = spec.failover && address.protocol != Protocol::Udp && !own_dns;
         let verdicts = self.judge.verdicts(address).filter(|_| fails_over);
+        let sticky = verdicts.filter(|_| spec.affinity.is_some());
         let choice = topology::choose(service, port, address.family(), &self.node, wants_local, own_dns, verdicts);
         let balanced = frontends.iter().any(|frontend| frontend.kind == FrontendKind::LoadBalancer);
         let exposure = spec.exposure.as_deref().filter(|_| balanced);
@@ -224,6 +225,7 @@ impl Planner {
             failover: Failover {
                 is_on: fails_over,
                 ejected: choice.ejected,
+                doubted: sticky.into_iter().flat_map(Verdicts::failing_known_clients).collect(),
                 has_spares: choice.has_spares,
                 is_suspected: verdicts.is_some_and(|it| it.is_suspected),
                 refusals: verdicts.map(|it| it.refusals).unwrap_or_default(),

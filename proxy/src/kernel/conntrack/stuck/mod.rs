@@ -171,6 +171,7 @@ impl Watch {
     }
 
     fn look(&mut self, shared: &Shared) -> io::Result<()> {
+        self.watched.keys().next().map_or(Ok(()), segment::check)?;
         let (mut to_ask, mut stuck, mut ended) = (Vec::new(), Vec::new(), Vec::new());
         for (connection, patience) in self.watched.iter_mut().filter(|(_, it)| it.is_due(Instant::now())) {
             match self.flows.progress(connection)?.map(|progress| patience.look(Instant::now(), progress)) {

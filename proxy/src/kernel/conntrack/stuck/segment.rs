@@ -22,6 +22,16 @@ pub(super) fn challenge_client(connection: &Connection) -> io::Result<()> {
     send_syn(connection.backend, connection.seen_as, true)
 }
 
+/// Fails if no segment could be sent for this connection, so that the want of an answer would prove nothing.
+pub(super) fn check(connection: &Connection) -> io::Result<()> {
+    open(connection.frontend).map(drop)
+}
+
+fn open(to: SocketAddr) -> io::Result<Socket> {
+    Socket::new(Domain::for_address(to), Type::RAW.nonblocking(), Some(libc::IPPROTO_RAW.into()))
+        .map_err(|cause| io::Error::new(cause.kind(), format!("it needs a raw socket, and so NET_RAW: {cause}")))
+}
+
 fn send_syn(from: SocketAddr, to: SocketAddr, with_ack: bool) -> io::Result<()> {
     let ip = match (from, to) {
         (SocketAddr::V4(from), SocketAddr::V4(to)) => {
@@ -36,8 +46,7 @@ fn send_syn(from: SocketAddr, to: SocketAddr, with_ack: bool) -> io::Result<()> 
     let mut packet = Vec::new();
     if with_ack { syn.ack(rand::random()) } else { syn }.write(&mut packet, &[]).map_err(io::Error::other)?;
 
-    let socket = Socket::new(Domain::for_address(to), Type::RAW.nonblocking(), Some(libc::IPPROTO_RAW.into()))
-        .map_err(|cause| io::Error::new(cause.kind(), format!("it needs a raw socket, and so NET_RAW: {cause}")))?;
+    let socket = open(to)?;
     // No route, or a firewall that drops it, is one more way of getting no answer.
     let _ = socket.send_to(&packet, &SocketAddr::new(to.ip(), 0).into());
     Ok(())

@@ -242,6 +242,10 @@ impl Port {
         if failover.is_suspected || (failover.is_on && self.plan.affinity.is_some()) {
             emit(Set::Suspected, self.tag);
         }
+        let is_doubted = |Peer(ip, port): Peer| failover.doubted.binary_search(&(ip, port).into()).is_ok();
+        for (_, number) in self.members.iter().filter(|(peer, _)| is_doubted(*peer)) {
+            emit(Set::Doubted, self.tag.with((*number).into()));
+        }
         for (policy, refusals) in LISTS.into_iter().zip(failover.refusals).filter(|_| failover.is_on) {
             if failover.has_spares && self.plan.backends(policy).len() == 1 {
                 emit(Set::Spares, self.tag.list(policy));
