@@ -107,6 +107,10 @@ pub fn measure_cost(session: &Session) -> anyhow::Result<()> {
         for (figure, work, parallel, scale) in
             [(connections, Work::Connections, CONNECTIONS, 1.0), (throughput, Work::Throughput, STREAMS, 8e-9)]
         {
+            // Whoever goes first would otherwise pay for the backends' first packets alone.
+            for (_, site, _) in &both {
+                site.load(session, work, parallel, session.arguments.duration / 3, echo_cpu)?;
+            }
             for _ in 0..session.arguments.rounds {
                 let done = turns::take(session, &mut both, |(_, site, _), duration| {
                     Ok(site.load(session, work, parallel, duration, echo_cpu)?.per_second * duration.as_secs_f64())
