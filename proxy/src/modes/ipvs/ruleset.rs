@@ -36,7 +36,7 @@ pub(super) fn chains(host: &Host, family: Family, parts: Option<&Parts>) -> Vec<
                 chain.rules.extend([hairpin.clone().on_this_host(Field::Source).accept(), hairpin.masquerade()]);
             }
             name if name.starts_with(ruleset::TRANSLATED) => {
-                let reply = failover.iter().map(|it| it.is_reply(rules.rule()).first_sent_to(Set::SentToIpvs));
+                let reply = failover.iter().map(|it| it.of_reply(rules.rule()).first_sent_to(Set::SentToIpvs));
                 chain.rules.extend(reply.map(|rule| rule.goto("reply")));
             }
             _ => {}

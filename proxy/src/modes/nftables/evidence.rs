@@ -11,10 +11,10 @@ use crate::kernel::nftables::element::Peer;
 use crate::kernel::nftables::read;
 use crate::kernel::nftables::sets::{MAX_EVIDENCE, Set};
 use crate::kernel::nftables::tag::Tag;
-use crate::plan::failover::{Counts, Evidence};
+use crate::plan::failover::{Counter, Evidence};
 
 /// Tries come first, so that none is read without an answer that it has had.
-const COUNTED: [(Set, fn(&mut Counts) -> &mut u64); 4] = [
+const COUNTED: [(Set, Counter); 4] = [
     (Set::Tried, |counts| &mut counts.known_tries),
     (Set::TriedByOthers, |counts| &mut counts.other_tries),
     (Set::Refused, |counts| &mut counts.refusals),

@@ -102,7 +102,7 @@ impl Failover<'_> {
     pub fn on_later_packet(&self) -> Vec<Rule> {
         let translated = self.rule().any_bit(Field::CtStatus, CT_STATUS_DNAT);
         let fresh = self.rule().handshake(Protocol::Tcp, Handshake::Answer).found_by(Set::Fresh, FROM_BACKEND);
-        let mut rules = vec![fresh.accept(), self.is_reply(translated.clone()).goto("reply")];
+        let mut rules = vec![fresh.accept(), self.of_reply(translated.clone()).goto("reply")];
         if self.parts.timeout.is_some() {
             let invalid = self.rule().any_bit(Field::CtState, CT_STATE_INVALID);
             rules.push(invalid.handshake(Protocol::Tcp, Handshake::Answer).goto("late"));
@@ -113,8 +113,8 @@ impl Failover<'_> {
         rules
     }
 
-    pub fn is_reply(&self, rule: Rule) -> Rule {
-        rule.is_reply().other_than(Protocol::Udp)
+    pub fn of_reply(&self, rule: Rule) -> Rule {
+        rule.of_reply().other_than(Protocol::Udp)
     }
 
     pub fn chains(&self) -> Vec<Chain> {

@@ -17,7 +17,7 @@ use super::affinity::Affinity;
 use super::budget::{self, Budget, Shares};
 use super::relay::Pipes;
 use super::udp::Sessions;
-use crate::plan::failover::{Counts, Evidence};
+use crate::plan::failover::{Counter, Counts, Evidence};
 use crate::plan::{Address, Host, Plan};
 
 const MAX_THREADS: usize = 8;
@@ -60,7 +60,7 @@ impl Shared {
     }
 
     /// Notes a step of a connection attempt, where that is of any use.
-    pub fn count(&self, plan: &Plan, backend: SocketAddr, counter: fn(&mut Counts) -> &mut u64) {
+    pub fn count(&self, plan: &Plan, backend: SocketAddr, counter: Counter) {
         if plan.can_fail_over() && self.fails_over.load(Relaxed) {
             *counter(&mut self.counts.entry((plan.address, backend)).or_default()) += 1;
         }

@@ -34,6 +34,9 @@ pub struct Counts {
     pub refusals: u64,
 }
 
+/// Picks one of the counts.
+pub(crate) type Counter = fn(&mut Counts) -> &mut u64;
+
 impl Counts {
     fn tries(&self) -> u64 {
         self.known_tries + self.other_tries

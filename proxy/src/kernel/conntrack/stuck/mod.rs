@@ -181,7 +181,9 @@ impl Watch {
                 None => ended.push(*connection),
             }
         }
-        ended.iter().chain(&stuck).for_each(|connection| drop(self.watched.remove(connection)));
+        for connection in ended.iter().chain(&stuck) {
+            self.watched.remove(connection);
+        }
         // IPVS takes a SYN for a new connection, and would move this one to another backend.
         let asked = to_ask.iter().filter(|it| it.is_translated_by_nftables).try_for_each(segment::challenge_backend);
         if let Some(Connection { client, frontend, backend, .. }) = stuck.first() {

@@ -152,7 +152,7 @@ impl Rule {
     }
 
     /// `ct direction reply`
-    pub fn is_reply(self) -> Self {
+    pub fn of_reply(self) -> Self {
         self.conntrack(libc::NFT_CT_DIRECTION, None, FIRST).compare(true, [REPLY])
     }
 
