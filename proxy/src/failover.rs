@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use crate::error::Error;
+use crate::kernel::cpu_time;
 use crate::modes::Dataplane;
 use crate::plan::failover::{Ejection, Evidence};
 use crate::plan::planner::Planner;
@@ -47,8 +48,9 @@ impl Readings {
         if started < self.due {
             return None;
         }
+        let used = cpu_time::of_thread();
         self.fault = dataplanes.iter_mut().try_for_each(|dataplane| dataplane.gather(&mut evidence)).err();
-        self.due = started + PERIOD.max(started.elapsed() * REST);
+        self.due = started + PERIOD.max(cpu_time::of_thread().saturating_sub(used) * REST);
         // The time of day can be set.
         if self.time_of(Instant::now()).duration_until(Timestamp::now()).unsigned_abs() > Duration::from_secs(1) {
             self.epoch = (Instant::now(), Timestamp::now());

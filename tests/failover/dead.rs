@@ -105,6 +105,21 @@ fn rules_alone_retry_while_the_daemon_is_down() {
     });
 }
 
+/// Its attempts do not expire, so their clients repeat their SYNs to it until it is ejected.
+#[test]
+fn a_slow_backend_that_dies_is_ejected_and_its_attempts_move() {
+    sealed(|lab| {
+        let scene = Scene::new(lab);
+        let _daemon = scene.start("nftables");
+        let element = format!("{} . {POD_PORT} timeout 1h", scene.b.addresses().v4);
+        scene.node.run("nft", &[&format!("add element ip portolan slow {{ {element} }}")]);
+        let traffic = warm(vec![scene.probe().timeout(Duration::from_secs(9))], RATE);
+        scene.b.fail(Fault::Silence);
+        scene.wait_for_ejected([scene.b.addresses().v4]);
+        expect_no_failure(&traffic.so_far());
+    });
+}
+
 /// As behind a load balancer on the internet.
 #[test]
 fn clients_that_each_connect_only_once_get_a_backend_ejected() {

@@ -1,6 +1,7 @@
 //! The kernel's interfaces, as typed calls. Nothing here decides what a Service should do.
 
 pub mod conntrack;
+pub mod cpu_time;
 pub mod ipvs;
 pub mod ipvs_link;
 pub mod netlink;

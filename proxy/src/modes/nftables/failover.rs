@@ -236,8 +236,9 @@ impl Failover<'_> {
     /// A backend stays slow for as long as clients repeat their SYNs although it answers.
     fn stay_slow(&self) -> [Chain; 2] {
         let repeated = self.of_a_frontend(&self.rule().protocol(Protocol::Tcp)).map(|rule| rule.goto("still_slow"));
-        let answers = self.rule().keep_tag(Tag::PORT).found_in(Set::Answered);
-        let renew = [answers.update(Set::Slow, Set::Slow.key(), SLOW_FOR), self.rule().clear_tag()];
+        // A match would add to the element's counter, and so pass for an answer.
+        let silent = self.rule().keep_tag(Tag::PORT).absent_from(Set::Answered).clear_tag().accept();
+        let renew = [silent, self.rule().update(Set::Slow, Set::Slow.key(), SLOW_FOR), self.rule().clear_tag()];
         [Chain::new("repeated", repeated), Chain::new("still_slow", renew)]
     }
 }

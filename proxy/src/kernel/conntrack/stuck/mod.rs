@@ -21,6 +21,7 @@ use self::patience::{Patience, Step};
 use self::reset::Resets;
 use super::flows::{Connection, Flows};
 use super::suspects::{Suspects, filters};
+use crate::kernel::cpu_time;
 use crate::kernel::routes::host_addresses;
 use crate::plan::{Address, Change, Plan};
 
@@ -148,7 +149,7 @@ impl Watch {
             let suspects = shared.suspects.lock();
             (suspects.commits, filters(suspects.due(self.listed)))
         };
-        let (started, mut is_full) = (Instant::now(), false);
+        let (started, used, mut is_full) = (Instant::now(), cpu_time::of_thread(), false);
         for filter in filters {
             self.listing_due = started + BETWEEN_LISTINGS;
             self.own = host_addresses()?;
@@ -161,7 +162,7 @@ impl Watch {
                 }
                 is_full |= !self.watched.contains_key(&connection);
             })?;
-            self.listing_due = self.listing_due.max(Instant::now() + started.elapsed() * REST);
+            self.listing_due = self.listing_due.max(Instant::now() + cpu_time::of_thread().saturating_sub(used) * REST);
         }
         shared.is_full.store(is_full, Relaxed);
         if !is_full {
