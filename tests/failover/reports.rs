@@ -38,7 +38,9 @@ fn an_ejection_shows_in_explain_status_the_log_a_metric_and_an_event() {
         assert_eq!(scene.metric("portolan_ejected_backends"), 1);
 
         let events = || {
-            let list = scene.cluster.api().request("GET", "/apis/events.k8s.io/v1/namespaces/shop/events", None);
+            // The API server writes Events about Services too.
+            let path = "/apis/events.k8s.io/v1/namespaces/shop/events?fieldSelector=reason=BackendEjected";
+            let list = scene.cluster.api().request("GET", path, None);
             serde_json::from_str::<Value>(&list.unwrap()).unwrap()["items"].take()
         };
         wait_until("the Event", || events()[0]["reason"] == "BackendEjected");

@@ -193,7 +193,10 @@ fn decode(entry: Attributes<'_>) -> Option<Flow> {
     let Tuples { protocol, original: [_, asked], reply: [backend, _], is_zoned } = Tuples::of(entry)?;
     let replied = u32::from_be_bytes(entry.array(STATUS)?) & SEEN_REPLY != 0;
     let flow = Flow { frontend: Address { ip: asked.ip(), protocol, port: asked.port() }, backend, is_zoned };
-    (!replied || protocol == Protocol::Udp).then_some(flow)
+    // It goes before its client's next try. That one's entry tends to get the same memory, and with it the same id, so
+    // a deletion that comes a moment late would cut a good connection.
+    let is_expiring = || entry.array(TIMEOUT).is_some_and(|seconds| u32::from_be_bytes(seconds) <= 1);
+    (protocol == Protocol::Udp || !(replied || is_expiring())).then_some(flow)
 }
 
 /// `None` also for one whose entry is not renewed by its packets, and so says nothing about them.

@@ -47,6 +47,7 @@ struct Run {
     began: Instant,
     last_tried: Instant,
     last_known_try: Option<Instant>,
+    last_refusal: Option<Instant>,
     /// Whether affinity has let its clients go, so that their attempts can be compared with those at other backends.
     has_freed_clients: bool,
     counts: Counts,
@@ -132,7 +133,8 @@ impl Port {
                 run.case = Case { first_known_try: run.case.first_known_try, ..Case::new(self.answering) };
             }
             // Under affinity, the others can go on answering while nobody gives this one the chance.
-            let is_comparable = plan.affinity.is_none() || run.last_known_try == Some(now);
+            let fails_now = known_clients && [run.last_known_try, run.last_refusal].contains(&Some(now));
+            let is_comparable = plan.affinity.is_none() || fails_now;
             let may_eject = is_comparable && run.ejected.is_none();
             if !has_sound_backend {
                 (run.ejected, run.case) = (None, Case::new(self.answering));
@@ -191,11 +193,12 @@ impl Port {
 
 impl Run {
     fn new(now: Instant, answering: Answering) -> Self {
-        let (last_known_try, has_freed_clients, counts, ejected) = Default::default();
+        let (last_known_try, last_refusal, has_freed_clients, counts, ejected) = Default::default();
         Self {
             began: now,
             last_tried: now,
             last_known_try,
+            last_refusal,
             has_freed_clients,
             counts,
             case: Case::new(answering),
@@ -206,6 +209,7 @@ impl Run {
     fn add(&mut self, now: Instant, more: &Counts) {
         self.last_tried = now;
         self.last_known_try = (more.known_tries > 0).then_some(now).or(self.last_known_try);
+        self.last_refusal = (more.refusals > 0).then_some(now).or(self.last_refusal);
         self.counts += *more;
         // Trials fail by the thousand, and would weigh on its siblings' cases once it answers again.
         if self.ejected.is_none() {
