@@ -21,6 +21,8 @@ const TRIAL_PATIENCE: Duration = Duration::from_secs(2);
 const LONG_SILENCE: Duration = Duration::from_secs(20);
 /// How long a failure keeps hints and affinity from a backend that is not ejected. It spans a client's third pause.
 const DOUBT: Duration = Duration::from_secs(5);
+/// Answers elsewhere that come this soon after a failed attempt met the same network.
+const SAME_MOMENT: Duration = Duration::from_millis(500);
 /// Doubts that come and go must not each cost a change of the rules.
 const SUSPICION: Duration = Duration::from_secs(10);
 /// Nothing is held against a backend that could have been tried for this long, and was not.
@@ -31,6 +33,8 @@ pub(super) struct Port {
     pub verdicts: Verdicts,
     runs: HashMap<SocketAddr, Run>,
     suspected_until: Option<Instant>,
+    /// When each backend was readmitted whose answer came only after its trial. It would seem silent again at once.
+    distant: HashMap<SocketAddr, Instant>,
     /// A backend's attempts count here once it answers. So one dead backend does not excuse another.
     answering: Answering,
 }
@@ -47,7 +51,6 @@ struct Run {
     began: Instant,
     last_tried: Instant,
     last_known_try: Option<Instant>,
-    last_refusal: Option<Instant>,
     /// Whether affinity has let its clients go, so that their attempts can be compared with those at other backends.
     has_freed_clients: bool,
     counts: Counts,
@@ -73,7 +76,7 @@ struct Ejected {
 
 impl Port {
     pub fn is_clear(&self) -> bool {
-        self.runs.is_empty() && self.suspected_until.is_none()
+        self.runs.is_empty() && self.distant.is_empty() && self.suspected_until.is_none()
     }
 
     /// Gives the number of ejected backends that have answered.
@@ -91,7 +94,10 @@ impl Port {
             self.answering.known_clients += Tally::new(known_tries + counts.known_tries, counts.answers);
             self.answering.all_clients += Tally::new(tries + counts.tries(), counts.answers);
             self.answering.last_answer = Some(now);
-            readmitted += u64::from(run.is_some_and(|run| run.ejected.is_some()));
+            if let Some(ejected) = run.and_then(|run| run.ejected) {
+                readmitted += 1;
+                self.distant.extend(ejected.trial.is_none().then_some((*backend, now)));
+            }
         }
         for (backend, counts) in evidence.filter(|(_, counts)| counts.answers == 0) {
             let run = self.runs.entry(*backend).or_insert_with(|| Run::new(now, self.answering));
@@ -109,6 +115,7 @@ impl Port {
             let tried_or_free = run.ejected.as_ref().map_or(run.last_tried, |it| it.trial_due.max(run.last_tried));
             plan.would_use(*backend) && now < tried_or_free + MEMORY
         });
+        self.distant.retain(|_, since| now < *since + MEMORY);
         readmitted
     }
 
@@ -133,9 +140,10 @@ impl Port {
                 run.case = Case { first_known_try: run.case.first_known_try, ..Case::new(self.answering) };
             }
             // Under affinity, the others can go on answering while nobody gives this one the chance.
-            let fails_now = known_clients && [run.last_known_try, run.last_refusal].contains(&Some(now));
-            let is_comparable = plan.affinity.is_none() || fails_now;
-            let may_eject = is_comparable && run.ejected.is_none();
+            let is_comparable = plan.affinity.is_none() || run.last_known_try.is_some_and(|at| now <= at + SAME_MOMENT);
+            let is_overdue =
+                !self.distant.contains_key(backend) || now >= run.began + config.min_silence.0 + TRIAL_PATIENCE;
+            let may_eject = is_comparable && is_overdue && run.ejected.is_none();
             if !has_sound_backend {
                 (run.ejected, run.case) = (None, Case::new(self.answering));
             } else if may_eject && run.case.is_proven(now, self.answering, (plan, *backend), config) {
@@ -193,12 +201,11 @@ impl Port {
 
 impl Run {
     fn new(now: Instant, answering: Answering) -> Self {
-        let (last_known_try, last_refusal, has_freed_clients, counts, ejected) = Default::default();
+        let (last_known_try, has_freed_clients, counts, ejected) = Default::default();
         Self {
             began: now,
             last_tried: now,
             last_known_try,
-            last_refusal,
             has_freed_clients,
             counts,
             case: Case::new(answering),
@@ -209,7 +216,6 @@ impl Run {
     fn add(&mut self, now: Instant, more: &Counts) {
         self.last_tried = now;
         self.last_known_try = (more.known_tries > 0).then_some(now).or(self.last_known_try);
-        self.last_refusal = (more.refusals > 0).then_some(now).or(self.last_refusal);
         self.counts += *more;
         // Trials fail by the thousand, and would weigh on its siblings' cases once it answers again.
         if self.ejected.is_none() {

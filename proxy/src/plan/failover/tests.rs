@@ -234,6 +234,22 @@ fn a_denied_client_casts_doubt_only_while_it_tries_and_never_on_affinity() {
 }
 
 #[test]
+fn a_distant_backend_is_ejected_only_once() {
+    let mut world = World::new(2, false);
+    let [near, far] = [0, 1].map(|index| world.plan().cluster[index].socket());
+    let mut under_way = std::collections::VecDeque::from([0; 8]);
+    for _ in 0..1500 {
+        let known_tries = if world.listed().contains(&2) { 5 } else { 0 };
+        under_way.push_back(known_tries);
+        let late = Counts { known_tries, answers: under_way.pop_front().unwrap(), ..Counts::default() };
+        let prompt = Counts { known_tries: 5, answers: 5, ..Counts::default() };
+        let counts = [(near, prompt), (far, late)].into_iter().filter(|(_, it)| *it != Counts::default());
+        world.report(&[(ADDRESS, counts.collect())].into_iter().collect());
+    }
+    assert_eq!((world.ejections(), world.listed()), (1, vec![1, 2]));
+}
+
+#[test]
 fn an_ejected_backend_that_nobody_tries_is_forgotten() {
     let mut world = World::new(2, false);
     world.dead = vec![1];
