@@ -132,7 +132,9 @@ fn a_direct_connection_with_an_asymmetric_route_gets_through() {
         for (pod, link) in [&direct, &scene.a].into_iter().flat_map(|pod| ["all", "eth0", "side"].map(|it| (pod, it))) {
             pod.sysctl(&format!("net.ipv4.conf.{link}.rp_filter"), "0");
         }
-        let _traffic = warm(vec![scene.probe()], RATE);
+        wait_until("the link", || !direct.run("ip", &["route"]).contains("linkdown"));
+        let traffic = warm(vec![scene.probe()], RATE);
+        wait_for_answerers(&traffic, &["a", "b", "c"]);
         let probe = Probe::new(&direct, Protocol::Tcp, (backend, POD_PORT)).timeout(Duration::from_secs(8));
         assert_eq!(probe.send().backend(), Some("a"));
         assert!(scene.node.run("nft", &["list set ip portolan slow"]).contains(&backend.to_string()));

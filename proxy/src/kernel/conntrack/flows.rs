@@ -97,13 +97,11 @@ impl Flows {
                     return;
                 }
                 // With its id, so that a newer flow between the same ports is spared.
-                let names =
-                    [(TUPLE_ORIGINAL, NLA_F_NESTED), (ZONE, 0), (ID, 0)].into_iter().filter_map(|(kind, flags)| {
-                        Some(ConntrackAttribute::Other(DefaultNla::new(kind | flags, entry.bytes(kind)?.to_vec())))
-                    });
-                let delete = netfilter_message(Some(filter.family), ConntrackMessage::Delete(names.collect()));
-                match (self.deleter.request(&delete, 0), &mut outcome) {
-                    (Ok(()), Ok(count)) => *count += 1,
+                let names = [(TUPLE_ORIGINAL, NLA_F_NESTED), (ZONE, 0), (ID, 0)]
+                    .into_iter()
+                    .filter_map(|(kind, flags)| Some(DefaultNla::new(kind | flags, entry.bytes(kind)?.to_vec())));
+                match (delete_listed(&mut self.deleter, filter, names.collect()), &mut outcome) {
+                    (Ok(was_deleted), Ok(count)) => *count += usize::from(was_deleted),
                     (Err(error), _) if error.kind() != io::ErrorKind::NotFound => outcome = Err(error),
                     _ => {}
                 }
@@ -156,6 +154,19 @@ impl Connection {
         ];
         nested(TUPLE_ORIGINAL, &&tuple[..])
     }
+}
+
+/// A listing is many milliseconds old, and a stream may have had its reply since. So that is looked up once more.
+fn delete_listed(netlink: &mut Netlink, filter: Filter, names: Vec<DefaultNla>) -> io::Result<bool> {
+    if filter.protocol != Protocol::Udp {
+        let request = ConntrackMessage::Other { message_type: GET, attributes: names.clone() };
+        let entry = netlink.get::<RawNetfilter>(&netfilter_message(Some(filter.family), request))?;
+        if decode(entry.attributes()).is_none() {
+            return Ok(false);
+        }
+    }
+    let delete = ConntrackMessage::Delete(names.into_iter().map(ConntrackAttribute::Other).collect());
+    netlink.request(&netfilter_message(Some(filter.family), delete), 0).map(|()| true)
 }
 
 /// Deletes the translated flows that lead to these backends, in whichever zone they are.
