@@ -6,7 +6,6 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -30,12 +29,16 @@ pub(crate) struct Cleaner(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
-    suspects: Mutex<Suspects>,
-    /// Set while `suspects` is locked.
-    stopped: AtomicBool,
-    /// Whether a backend has been ejected since the last sweep of streams. Set while `suspects` is locked.
-    has_ejected: AtomicBool,
+    state: Mutex<State>,
     wake: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    suspects: Suspects,
+    /// Whether a backend has been ejected since the last sweep of streams.
+    has_ejected: bool,
+    stopped: bool,
 }
 
 impl Cleaner {
@@ -48,19 +51,19 @@ impl Cleaner {
 
     /// Comes before the commit, so that a sweep under way does not take flows to a new backend for stale.
     pub fn expect(&self, changes: &[Change]) {
-        let mut suspects = self.0.suspects.lock();
-        suspects.expect(changes, Change::may_strand_flows);
-        self.0.has_ejected.fetch_or(changes.iter().any(Change::gives_up_on_an_ejected_backend), Relaxed);
+        let mut state = self.0.state.lock();
+        state.suspects.expect(changes, Change::may_strand_flows);
+        state.has_ejected |= changes.iter().any(Change::gives_up_on_an_ejected_backend);
     }
 
     /// Also sweeps these frontends, which no plan has.
     pub fn expect_gone(&self, frontends: &[Address]) {
-        self.0.suspects.lock().expect_gone(frontends.iter().copied());
+        self.0.state.lock().suspects.expect_gone(frontends.iter().copied());
     }
 
     /// Everything expected so far is in the kernel. After a failed commit, it stays expected until one succeeds.
     pub fn committed(&self) {
-        let mut suspects = self.0.suspects.lock();
+        let suspects = &mut self.0.state.lock().suspects;
         suspects.commits += 1;
         if !suspects.is_empty() {
             self.0.wake.notify_one();
@@ -70,8 +73,7 @@ impl Cleaner {
 
 impl Drop for Cleaner {
     fn drop(&mut self) {
-        let _locked = self.0.suspects.lock();
-        self.0.stopped.store(true, Relaxed);
+        self.0.state.lock().stopped = true;
         self.0.wake.notify_one();
     }
 }
@@ -97,9 +99,10 @@ impl Shared {
             if with_streams {
                 streams_swept = Some(started);
             }
-            match sweep(&mut flows, filters, &self.suspects) {
+            match sweep(&mut flows, filters, &self.state) {
                 Ok(()) => {
-                    self.suspects.lock().settle(commit, |address| !with_streams && address.protocol != Protocol::Udp);
+                    let is_unswept = |address: Address| !with_streams && address.protocol != Protocol::Udp;
+                    self.state.lock().suspects.settle(commit, is_unswept);
                     failing = false;
                 }
                 Err(error) if !std::mem::replace(&mut failing, true) => {
@@ -112,20 +115,20 @@ impl Shared {
     }
 
     fn next_work(&self, streams_swept: Option<Instant>) -> Option<(u64, BTreeSet<Filter>)> {
-        let mut suspects = self.suspects.lock();
-        while !self.stopped.load(Relaxed) {
-            let pause = if self.has_ejected.load(Relaxed) { AFTER_AN_EJECTION } else { BETWEEN_STREAM_SWEEPS };
+        let mut state = self.state.lock();
+        while !state.stopped {
+            let pause = if state.has_ejected { AFTER_AN_EJECTION } else { BETWEEN_STREAM_SWEEPS };
             let streams_due = streams_swept.map_or_else(Instant::now, |swept| swept + pause);
             let streams_wait = Instant::now() < streams_due;
-            let filters = filters(suspects.due(0).filter(|it| !streams_wait || it.protocol == Protocol::Udp));
+            let filters = filters(state.suspects.due(0).filter(|it| !streams_wait || it.protocol == Protocol::Udp));
             if !filters.is_empty() {
-                self.has_ejected.fetch_and(streams_wait || suspects.awaits_a_commit(), Relaxed);
-                return Some((suspects.commits, filters));
+                state.has_ejected &= streams_wait || state.suspects.awaits_a_commit();
+                return Some((state.suspects.commits, filters));
             }
             if streams_wait {
-                self.wake.wait_until(&mut suspects, streams_due);
+                self.wake.wait_until(&mut state, streams_due);
             } else {
-                self.wake.wait(&mut suspects);
+                self.wake.wait(&mut state);
             }
         }
         None
@@ -134,14 +137,14 @@ impl Shared {
 
 /// Removes the flows of frontends that are gone, before it returns.
 pub(crate) fn sweep_now(gone: &[Address]) -> io::Result<()> {
-    let mut suspects = Suspects::default();
-    suspects.expect_gone(gone.iter().copied());
-    sweep(&mut Flows::open()?, filters(gone.iter().copied()), &Mutex::new(suspects))
+    let mut state = State::default();
+    state.suspects.expect_gone(gone.iter().copied());
+    sweep(&mut Flows::open()?, filters(gone.iter().copied()), &Mutex::new(state))
 }
 
-fn sweep(flows: &mut Flows, filters: BTreeSet<Filter>, suspects: &Mutex<Suspects>) -> io::Result<()> {
+fn sweep(flows: &mut Flows, filters: BTreeSet<Filter>, state: &Mutex<State>) -> io::Result<()> {
     let own = host_addresses()?;
-    let is_stale = |&Flow { frontend, backend, is_zoned }: &Flow| match suspects.lock().find(frontend, &own) {
+    let is_stale = |&Flow { frontend, backend, is_zoned }: &Flow| match state.lock().suspects.find(frontend, &own) {
         _ if is_zoned => false,
         Some((_, Some(plan))) => !plan.keeps(backend),
         Some((_, None)) => backend != frontend.socket(),

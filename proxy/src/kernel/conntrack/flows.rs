@@ -141,7 +141,7 @@ impl Flows {
 }
 
 impl Connection {
-    fn family(&self) -> Family {
+    pub fn family(&self) -> Family {
         Family::of(self.client.ip())
     }
 

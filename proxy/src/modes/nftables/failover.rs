@@ -44,7 +44,6 @@ const STREAMS: [Protocol; 2] = [Protocol::Tcp, Protocol::Sctp];
 const SENDER: &[Field] = &[Field::Source, Field::SourcePort];
 const TO_BACKEND: &[Field] = &[Field::FlowDestination, Field::FlowPort, Field::Destination, Field::Port];
 const FROM_BACKEND: &[Field] = &[Field::FlowDestination, Field::FlowPort, Field::Source, Field::SourcePort];
-const TRIED: &[Field] = &[Field::Tag, Field::Destination, Field::Port];
 
 /// What the rules may use of the kernel.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -139,8 +138,10 @@ impl Failover<'_> {
             timeout.map(|name| prompt.update(Set::Hurried, Set::Hurried.key(), LATEST_ANSWER).set_timeout(name)),
         );
         if self.parts.counters {
-            rules.push(self.rule().found_in(Set::KnownClients).count(Set::Tried, TRIED, COUNTERS_LAST).leave());
-            rules.push(self.rule().count(Set::TriedByOthers, TRIED, COUNTERS_LAST));
+            rules.push(
+                self.rule().found_in(Set::KnownClients).count(Set::Tried, Set::Tried.key(), COUNTERS_LAST).leave(),
+            );
+            rules.push(self.rule().count(Set::TriedByOthers, Set::TriedByOthers.key(), COUNTERS_LAST));
         }
         Chain::new(name, rules)
     }
@@ -247,7 +248,7 @@ impl Parts {
     /// A rule for each optional part, to find out whether the kernel takes it.
     pub(super) fn trial(&self, family: Family) -> Chain {
         let timeout = self.timeout.iter().map(|name| Rule::new(family).set_timeout(name));
-        let counter = self.counters.then(|| Rule::new(family).count(Set::Tried, TRIED, COUNTERS_LAST));
+        let counter = self.counters.then(|| Rule::new(family).count(Set::Tried, Set::Tried.key(), COUNTERS_LAST));
         Chain::new("trial", timeout.chain(counter))
     }
 }

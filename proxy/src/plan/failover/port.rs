@@ -43,7 +43,6 @@ pub(super) struct Port {
 struct Answering {
     known_clients: Tally,
     all_clients: Tally,
-    last_answer: Option<Instant>,
 }
 
 /// The attempts at one backend since its last answer.
@@ -93,7 +92,6 @@ impl Port {
             let (tries, known_tries) = run.as_ref().map_or((0, 0), |run| (run.case.tries, run.case.known_tries));
             self.answering.known_clients += Tally::new(known_tries + counts.known_tries, counts.answers);
             self.answering.all_clients += Tally::new(tries + counts.tries(), counts.answers);
-            self.answering.last_answer = Some(now);
             if let Some(ejected) = run.and_then(|run| run.ejected) {
                 readmitted += 1;
                 self.distant.extend(ejected.trial.is_none().then_some((*backend, now)));

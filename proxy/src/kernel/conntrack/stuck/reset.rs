@@ -40,7 +40,7 @@ impl Resets {
         let owner = self.owner.insert(open().map_err(io::Error::other)?.0);
         let table = format!("{TABLE}_reset_{}", owner.port());
         for family in Family::ALL {
-            let of_family = self.connections.iter().filter(|it| Family::of(it.client.ip()) == family);
+            let of_family = self.connections.iter().filter(|it| it.family() == family);
             for (number, some) in Vec::from_iter(of_family).chunks(AT_ONCE).enumerate() {
                 let mut transaction = Transaction::new(family, &table);
                 if number == 0 {
