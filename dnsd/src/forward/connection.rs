@@ -35,6 +35,7 @@ pub struct Peer {
 pub struct Connection {
     queries: mpsc::UnboundedSender<Vec<u8>>,
     state: Arc<Mutex<State>>,
+    opened: Instant,
 }
 
 struct State {
@@ -53,20 +54,17 @@ struct State {
 pub struct Lost {
     pub cause: String,
     pub had_answered: bool,
+    pub opened: Instant,
 }
 
 impl Connection {
     /// Takes queries at once, and sends them when it is connected.
     pub fn open(peer: Peer) -> Self {
         let (queries, outgoing) = mpsc::unbounded_channel();
-        let state = State {
-            pending: HashMap::default(),
-            heard: Instant::now(),
-            awaited_since: None,
-            has_answered: false,
-            end: None,
-        };
-        let connection = Self { queries, state: Arc::new(Mutex::new(state)) };
+        let opened = Instant::now();
+        let state =
+            State { pending: HashMap::default(), heard: opened, awaited_since: None, has_answered: false, end: None };
+        let connection = Self { queries, state: Arc::new(Mutex::new(state)), opened };
         let state = connection.state.clone();
         tokio::spawn(async move {
             let ended = run(peer, outgoing, &state).await;
@@ -119,7 +117,8 @@ impl Connection {
 
     fn lost(&self) -> Lost {
         let state = self.state.lock();
-        Lost { cause: state.end.clone().unwrap_or("it does not answer".into()), had_answered: state.has_answered }
+        let cause = state.end.clone().unwrap_or("it does not answer".into());
+        Lost { cause, had_answered: state.has_answered, opened: self.opened }
     }
 }
 

@@ -32,13 +32,18 @@ impl Pool {
 
     /// The reply with the query's id. The caller limits the time.
     pub async fn exchange(&self, query: &[u8]) -> io::Result<Vec<u8>> {
-        let mut failures = 0;
+        let (mut failures, mut first_failure) = (0, None);
         loop {
             match self.attempt(query, failures > 0).await {
                 Ok(reply) => return Ok(reply),
                 // Servers close a connection when it idles, or after so many queries.
                 Err(Lost { had_answered: true, .. }) => {}
-                Err(_) if failures + 1 < MAX_FAILURES => failures += 1,
+                // Of connections that were opened together, a server at its limit may have taken any one.
+                Err(Lost { opened, .. }) if first_failure.is_some_and(|first| opened < first) => {}
+                Err(_) if failures + 1 < MAX_FAILURES => {
+                    failures += 1;
+                    first_failure.get_or_insert_with(Instant::now);
+                }
                 Err(Lost { cause, .. }) => return Err(io::Error::other(cause)),
             }
         }

@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
@@ -163,15 +163,19 @@ fn an_upstream_that_takes_one_query_on_each_connection_answers_a_burst() {
 }
 
 #[test]
-fn an_upstream_that_takes_one_connection_answers_a_burst() {
-    let is_taken = AtomicBool::new(false);
-    let dns = over_tcp(move |_, stream| {
-        if !is_taken.swap(true, SeqCst) {
+fn an_upstream_that_takes_one_connection_answers_a_burst_whichever_it_takes() {
+    for taken in [0, 8] {
+        let dns = over_tcp(move |number, stream| {
+            if number != taken {
+                // One after the other, so that a query can be lost on each.
+                return thread::sleep(Duration::from_millis(20) * number.min(taken) as u32);
+            }
+            thread::sleep(Duration::from_millis(20) * taken as u32);
             for query in queries(stream) {
                 thread::sleep(Duration::from_millis(10));
                 write(stream, &answer(&query, [1], 60));
             }
-        }
-    });
-    assert_all_resolve(&dns, "n", 24);
+        });
+        assert_all_resolve(&dns, "n", 24);
+    }
 }
