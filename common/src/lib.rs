@@ -9,3 +9,4 @@ pub mod source;
 pub mod state_file;
 pub mod text_file;
 mod yaml;
+pub mod zone_file;

@@ -7,7 +7,9 @@ mod access;
 mod answer;
 mod engine;
 mod error;
+mod fairness;
 mod files;
+mod follow;
 mod forward;
 mod listen;
 mod liveness;
@@ -21,6 +23,7 @@ mod wire;
 
 pub use access::Audience;
 pub use error::Error;
+pub use fairness::{HeldBack, Limit};
 pub use offline::Offline;
 pub use server::{Server, Serving, Sockets};
 pub use stats::{Health, Outcome, QueryCount, Source, Stats, UpstreamStats};

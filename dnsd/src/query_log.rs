@@ -1,9 +1,11 @@
 //! The query log. A thread of its own writes it, so that a slow log drops lines and never delays an answer.
 
+use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
 
 use hickory_proto::rr::RecordType;
 use portolan_common::config::{QueryLogConfig, QueryResult};
+use portolan_common::model::{NodePods, Watched};
 
 use crate::Error;
 use crate::access::Client;
@@ -20,6 +22,7 @@ pub struct QueryLog {
 
 struct Line {
     client: Client,
+    pods: Arc<Watched<NodePods>>,
     name: Box<[u8]>,
     kind: Type,
     outcome: Outcome,
@@ -35,7 +38,15 @@ impl QueryLog {
         Ok(Self { zones: config.zones.iter().map(name::of).collect(), results: config.results.clone(), queue })
     }
 
-    pub fn note(&self, query: &Query, client: Client, outcome: Outcome, source: Source, counters: &Counters) {
+    pub fn note(
+        &self,
+        query: &Query,
+        client: Client,
+        pods: &Arc<Watched<NodePods>>,
+        outcome: Outcome,
+        source: Source,
+        counters: &Counters,
+    ) {
         let result = match outcome {
             Outcome::Answered => QueryResult::Success,
             Outcome::NoData | Outcome::NxDomain => QueryResult::Denial,
@@ -43,10 +54,9 @@ impl QueryLog {
         };
         let name = Name::lower(&query.name);
         let wanted = (self.results.is_empty() || self.results.contains(&result))
-            && (self.zones.is_empty() || self.zones.iter().any(|zone| name::below(&name, zone).is_some()));
-        if wanted
-            && self.queue.try_send(Line { client, name: name[..].into(), kind: query.kind, outcome, source }).is_err()
-        {
+            && (self.zones.is_empty() || name::is_in_any(&name, &self.zones));
+        let line = || Line { client, pods: pods.clone(), name: name[..].into(), kind: query.kind, outcome, source };
+        if wanted && self.queue.try_send(line()).is_err() {
             counters.unlogged.add();
         }
     }
@@ -58,13 +68,15 @@ impl Line {
             RecordType::Unknown(number) => format!("TYPE{number}"),
             known => known.to_string(),
         };
+        let client = self.client.address.ip().to_canonical();
         tracing::info!(
-            client = %self.client.address.ip().to_canonical(),
+            %client,
             protocol = %self.client.transport.name(),
             name = %name::Text(&self.name),
             r#type = %kind,
             result = %self.outcome.name(),
             source = %self.source.name(),
+            pod = self.pods.known.as_ref().and_then(|pods| pods.sender(client)).map(tracing::field::display),
             "DNS query",
         );
     }

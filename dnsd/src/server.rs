@@ -1,34 +1,28 @@
 //! The server's threads, and the settings that it keeps up to date.
 
 use std::io;
-use std::net::{IpAddr, TcpListener, UdpSocket};
+use std::net::{TcpListener, UdpSocket};
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use ipnet::IpNet;
 use parking_lot::Mutex;
 use portolan_common::cache::SharedView;
-use portolan_common::config::{Config, Domain, UpstreamAddress};
+use portolan_common::config::Config;
+use portolan_common::model::{Clusterset, NodePods, Watched};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 
-use crate::answer::{NodeFacts, Settings};
+use crate::answer::Beside;
 use crate::engine::Engine;
-use crate::files::Followed;
+use crate::follow::{Inputs, follow_the_node};
 use crate::listen::{Connections, tcp, udp};
 use crate::liveness::Liveness;
-use crate::{Audience, Error, Stats, access};
+use crate::{Audience, Error, HeldBack, Stats};
 
 /// How often runtimes show that they are alive.
 const PULSE: Duration = Duration::from_millis(500);
-/// How often files are looked at.
-const TICK: Duration = Duration::from_secs(1);
-/// How often the node's addresses are read, and a client that was turned away is logged.
-const SLOW_TICK: Duration = Duration::from_secs(60);
-/// The least time between readings of the node's addresses, when clients are being turned away.
-const STRANGER_TICK: Duration = Duration::from_secs(5);
 
 /// Bound sockets to serve on. Other processes may hold them too: they are never shut down.
 pub struct Sockets {
@@ -67,13 +61,7 @@ pub struct Server {
 
 impl Server {
     pub fn start(config: &Config, view: SharedView) -> Result<Self, Error> {
-        let mut inputs = Inputs {
-            config: config.clone(),
-            resolv_conf: Followed::resolv_conf(),
-            hosts: Followed::hosts(),
-            interfaces: Vec::new(),
-        };
-        inputs.read_all();
+        let inputs = Inputs::read(config);
         let settings = inputs.settings(None)?;
 
         let liveness = Liveness::new();
@@ -145,11 +133,38 @@ impl Server {
     /// Applies to the next query, and loses none. After an error, the old settings stay.
     pub fn reconfigure(&self, config: &Config) -> Result<(), Error> {
         let mut inputs = self.inputs.lock();
-        let mut new = Inputs { config: config.clone(), ..inputs.clone() };
-        new.read_all();
+        let new = inputs.with(config);
         new.apply(&self.engine)?;
         *inputs = new;
         Ok(())
+    }
+
+    /// For `dns.autopath` and `dns.verifyPodNames`, and to name clients.
+    pub fn set_pods(&self, pods: Watched<NodePods>) {
+        let pods = Arc::new(pods);
+        self.engine.change_beside(|old| Beside { pods: pods.clone(), ..old.clone() });
+    }
+
+    /// For `dns.multicluster`.
+    pub fn set_clusterset(&self, clusterset: Watched<Clusterset>) {
+        let clusterset = Arc::new(clusterset);
+        self.engine.change_beside(|old| Beside { clusterset: clusterset.clone(), ..old.clone() });
+    }
+
+    /// The clients that have run into a limit in the last minute, the worst first.
+    pub fn held_back(&self) -> Vec<HeldBack> {
+        self.engine.held_back.recent(self.engine.beside.load().pods.known.as_ref(), Instant::now())
+    }
+
+    /// Why a setting does not do all that it should.
+    pub fn warnings(&self) -> Vec<String> {
+        let (settings, beside) = (self.engine.settings.load(), self.engine.beside.load());
+        let pods = beside.pods.fault.iter().filter(|_| settings.needs_pods).map(|fault| {
+            format!("dns.autopath and dns.verifyPodNames need the node's Pods, which cannot be watched: {fault}")
+        });
+        let imports =
+            beside.clusterset.fault.iter().map(|fault| format!("dns.multicluster has no current data: {fault}"));
+        settings.faults.iter().cloned().chain(pods).chain(imports).collect()
     }
 
     pub fn stats(&self) -> Stats {
@@ -159,66 +174,10 @@ impl Server {
             cache_entries,
             cache_bytes,
             tcp_connections: self.connections.count(),
+            limits: self.engine.held_back.totals(),
+            held_back: self.held_back(),
             upstreams: forwarder.upstream_stats(),
             ..Stats::sum(&self.engine.counters)
-        }
-    }
-}
-
-/// What the settings are made from.
-#[derive(Clone)]
-struct Inputs {
-    config: Config,
-    resolv_conf: Followed<UpstreamAddress>,
-    hosts: Followed<(Domain, IpAddr)>,
-    interfaces: Vec<IpNet>,
-}
-
-impl Inputs {
-    fn read_all(&mut self) {
-        let dns = &self.config.dns;
-        self.resolv_conf.follow((dns.forward && dns.upstreams.is_empty()).then_some(&dns.resolv_conf));
-        self.hosts.follow(dns.hosts_file.as_deref());
-        self.read_interfaces();
-    }
-
-    /// Says whether they have changed.
-    fn read_interfaces(&mut self) -> bool {
-        let read =
-            access::interfaces().inspect_err(|error| tracing::warn!("cannot list the node's addresses: {error}"));
-        read.is_ok_and(|interfaces| std::mem::replace(&mut self.interfaces, interfaces) != self.interfaces)
-    }
-
-    fn settings(&self, previous: Option<&Settings>) -> Result<Settings, Error> {
-        let node =
-            NodeFacts { nameservers: &self.resolv_conf.items, hosts: &self.hosts.items, interfaces: &self.interfaces };
-        Settings::new(&self.config, &node, previous)
-    }
-
-    fn apply(&self, engine: &Engine) -> Result<(), Error> {
-        engine.settings.store(self.settings(Some(&engine.settings.load_full()))?.into());
-        Ok(())
-    }
-}
-
-fn follow_the_node(engine: &Engine, inputs: &Mutex<Inputs>, stopped: &mpsc::Receiver<()>) {
-    let (mut last_read, mut last_warning) = (Instant::now(), None::<Instant>);
-    let mut stranger = None;
-    while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
-        let mut inputs = inputs.lock();
-        stranger = engine.counters.iter().filter_map(|counters| counters.stranger.lock().take()).last().or(stranger);
-        if let Some(client) = stranger.filter(|_| last_warning.is_none_or(|last| last.elapsed() >= SLOW_TICK)) {
-            tracing::warn!("DNS turned {client} away. If it belongs here, list it in proxy.clusterCIDRs or dns.allow");
-            last_warning = Some(Instant::now());
-        }
-        let mut changed = inputs.resolv_conf.poll() | inputs.hosts.poll();
-        // A stranger may be on a subnet that the node has only just joined.
-        if last_read.elapsed() >= if stranger.is_some() { STRANGER_TICK } else { SLOW_TICK } {
-            changed |= inputs.read_interfaces();
-            (last_read, stranger) = (Instant::now(), None);
-        }
-        if changed && let Err(error) = inputs.apply(engine) {
-            tracing::warn!("DNS keeps its previous settings: {error}");
         }
     }
 }

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use portolan_common::config::UpstreamAddress;
 use portolan_common::histogram::{Durations, Histogram};
 
+use crate::fairness::{HeldBack, Limit};
 use crate::wire::{Rcode, Transport, Type};
 
 /// The types that are counted apart. The last stands for all others.
@@ -41,6 +42,14 @@ pub struct Stats {
     pub shed: u64,
     /// Queries and connections from clients that are not allowed.
     pub turned_away: u64,
+    /// Queries that an access rule blocked, filtered or dropped.
+    pub denied: u64,
+    /// Queries that `dns.autopath` answered for a later name of the search list.
+    pub searches: u64,
+    /// How often any client ran into each limit.
+    pub limits: Vec<(Limit, u64)>,
+    /// The clients that did so in the last minute, the worst first.
+    pub held_back: Vec<HeldBack>,
     /// Replies that the kernel would not take.
     pub unsent: u64,
     /// Lines that the query log had no room for.
@@ -130,7 +139,7 @@ impl Outcome {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
     Cluster,
-    /// Hosts and fixed answers.
+    /// Hosts, records, zone files and fixed answers.
     Config,
     Cache,
     Stale,
@@ -172,6 +181,8 @@ pub struct Counters {
     pub stranger: Mutex<Option<IpAddr>>,
     pub durations: Histogram,
     pub shed: Counter,
+    pub denied: Counter,
+    pub searches: Counter,
     pub unsent: Counter,
     pub unlogged: Counter,
     pub refreshes: Counter,
@@ -214,6 +225,8 @@ impl Stats {
             durations: all.iter().map(|one| &one.durations).sum(),
             truncated: sum(&|one| &one.truncated),
             shed: sum(&|one| &one.shed),
+            denied: sum(&|one| &one.denied),
+            searches: sum(&|one| &one.searches),
             turned_away: sum(&|one| &one.turned_away),
             unsent: sum(&|one| &one.unsent),
             unlogged: sum(&|one| &one.unlogged),

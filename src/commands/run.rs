@@ -54,7 +54,10 @@ async fn open_source(arguments: &cli::Run, config: &Config, node_name: &str) -> 
         Some(path) => Source::Manifests(
             ManifestFolder::open(path, node_name).with_context(|| format!("cannot read the manifests in {path:?}"))?,
         ),
-        None => Source::Api(Box::new(Api::new(arguments.kubeconfig.as_deref(), &config.api_servers, node_name).await?)),
+        None => {
+            let api = Api::new(arguments.kubeconfig.as_deref(), &config.api_servers, node_name).await?;
+            Source::Api(Box::new(api.keeping_pod_names(config.dns.endpoint_pod_names)))
+        }
     })
 }
 

@@ -8,7 +8,7 @@ use crate::admin::report::{DataState, Problem, StatusReport, listed};
 use crate::admin::{self, Request};
 use crate::cli::Query;
 
-/// Of problems, and of ejected backends.
+/// Of problems, of ejected backends, and of clients that are held back.
 const ITEMS_PRINTED: usize = 20;
 
 pub fn main(query: &Query) -> anyhow::Result<()> {
@@ -38,6 +38,11 @@ fn as_text(f: &mut String, report: &StatusReport) -> fmt::Result {
     let bypass = report.dns_bypassed_by.as_ref().map(|other| format!(" (but {other} takes pods' queries first)"));
     writeln!(f, "DNS:       {}{}", listed(&report.dns_addresses), why_none.or(bypass).unwrap_or_default())?;
     report.dns_paths.iter().try_for_each(|path| writeln!(f, "  {path}"))?;
+    if !report.dns_held_back.is_empty() {
+        writeln!(f, "Held back: {}", report.dns_held_back.len())?;
+        let clients = report.dns_held_back.iter().map(|it| format!("{}, last {} s ago", it.summary, it.seconds_ago));
+        some_of(f, clients, report.dns_held_back.len())?;
+    }
     writeln!(f, "Repairs:   {}", report.drift_repairs)?;
     writeln!(f, "Ejected:   {}", report.ejected_count)?;
     let ejected = report.ejected.iter().map(|it| format!("{} of Service {}, {it}", it.backend, it.service));

@@ -36,7 +36,7 @@ use self::state::{ConfigFileState, Published, Publisher, Readiness, Stopping};
 use self::state_dir::StateDir;
 
 /// Longer than a query waits for its upstreams.
-const DRAIN: Duration = Duration::from_millis(3500);
+const DRAIN: Duration = Duration::from_secs(5);
 /// How long an exit waits for the DNS threads to send the replies that they are working on.
 const LAST_BATCH: Duration = Duration::from_millis(500);
 
@@ -127,6 +127,10 @@ impl Daemon {
         let handles = dns::pods::Handles { state_dir: state_dir.clone(), view: view.clone(), state: dns_pods };
         let (serving_pods, dns_pod) = dns::pods::spawn(&mut tasks, server.clone(), handles);
 
+        if let Some(server) = &server {
+            dns::watches::spawn(&mut tasks, server.clone(), source.clone(), published.config.clone());
+        }
+
         let handles = dns::Handles {
             config: published.config.clone(),
             binding: wanted_binding,
@@ -194,8 +198,15 @@ impl Daemon {
         let http = serve::spawn(&mut tasks, handles);
 
         let lookout = Lookout::new(published.clone(), server.clone(), listeners.clone());
-        let status =
-            StatusSources { node_name, source, view: view.clone(), published: published.clone(), inspector, lookout };
+        let status = StatusSources {
+            node_name,
+            source,
+            view: view.clone(),
+            published: published.clone(),
+            inspector,
+            lookout,
+            dns: server.clone(),
+        };
         let handles = control::Handles { state_dir: state_dir.clone(), status, dns_pod };
         let (control, successors) = control::spawn(&mut tasks, handles);
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use portolan_common::model::{Policies, PolicyKind};
 use portolan_common::source::{Api, ManifestFolder, Source};
-use portolan_lab::{Addresses, Cluster, PATIENCE, json, sealed, wait_for, wait_until};
+use portolan_lab::{Addresses, Cluster, PATIENCE, json, sealed};
 use serde_json::Value;
 use tokio::runtime::Runtime;
 use tokio::sync::{mpsc, watch};
@@ -31,24 +31,7 @@ impl Watch {
     }
 
     fn as_user(cluster: &Cluster, rule: Value) -> Self {
-        let rbac = "rbac.authorization.k8s.io";
-        let object = |kind| json!({"apiVersion": format!("{rbac}/v1"), "kind": kind, "metadata": {"name": "reader"}});
-        let (mut role, mut binding) = (object("ClusterRole"), object("ClusterRoleBinding"));
-        role["rules"] = json!([rule]);
-        binding["roleRef"] = json!({"apiGroup": rbac, "kind": "ClusterRole", "name": "reader"});
-        binding["subjects"] = json!([{"kind": "User", "name": "reader"}]);
-        cluster.apply_all([role, binding]);
-        let access = json!({"group": "networking.k8s.io", "resource": "networkpolicies", "verb": rule["verbs"][0]});
-        let review = json!({"spec": {"user": "reader", "resourceAttributes": access}});
-        wait_until("the role to apply", || {
-            let answer =
-                cluster.api().request("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", Some(&review));
-            answer.unwrap().contains(r#""allowed":true"#)
-        });
-        let mut kubeconfig: Value = serde_json::from_slice(&fs::read(cluster.api().kubeconfig()).unwrap()).unwrap();
-        kubeconfig["users"][0]["user"]["as"] = "reader".into();
-        let path = cluster.api().kubeconfig().with_extension("reader");
-        fs::write(&path, kubeconfig.to_string()).unwrap();
+        let path = cluster.kubeconfig_with_only(rule);
         Self::start(async { Source::Api(Box::new(Api::new(Some(&path), &[], "node1").await.unwrap())) })
     }
 
@@ -105,27 +88,7 @@ fn install(cluster: &Cluster, kinds: &[PolicyKind]) {
     for kind in kinds {
         let api_version = policy(*kind)["apiVersion"].as_str().unwrap().to_owned();
         let (group, version) = api_version.split_once('/').unwrap();
-        let plural = kind.name().to_lowercase().replace("policy", "policies");
-        let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-        cluster.apply(json!({
-            "apiVersion": "apiextensions.k8s.io/v1",
-            "kind": "CustomResourceDefinition",
-            "metadata": {
-                "name": format!("{plural}.{group}"),
-                "annotations": {"api-approved.kubernetes.io": "unapproved, a test"},
-            },
-            "spec": {
-                "group": group,
-                "names": {"kind": kind.name(), "plural": plural},
-                "scope": if kind.is_namespaced() { "Namespaced" } else { "Cluster" },
-                "versions": [{"name": version, "served": true, "storage": true, "schema": schema}],
-            },
-        }));
-        let lists = |path: &str, name: String| {
-            cluster.api().request("GET", path, None).and_then(|it| if it.contains(&name) { Ok(()) } else { Err(it) })
-        };
-        wait_for("the group", || lists("/apis", format!("{api_version:?}")));
-        wait_for("the kind", || lists(&format!("/apis/{api_version}"), format!("{plural:?}")));
+        cluster.install_kind(group, version, kind.name(), kind.is_namespaced());
     }
 }
 

@@ -254,6 +254,21 @@ fn an_existing_service_account_gets_the_permissions_unless_it_has_its_own() {
 }
 
 #[test]
+fn pods_and_service_imports_may_be_watched_only_where_a_setting_or_a_value_asks() {
+    for (values, expected) in [
+        (json!({}), [false, false]),
+        (json!({"config": {"dns": {"autopath": false, "queryLog": {"enabled": true}}}}), [false, false]),
+        (json!({"config": {"dns": {"autopath": true}}}), [true, false]),
+        (json!({"configFile": "dns: {verifyPodNames: true}"}), [true, false]),
+        (json!({"rbac": {"pods": true}}), [true, false]),
+        (json!({"config": {"dns": {"multicluster": true}}}), [false, true]),
+    ] {
+        let rules = Objects::from(values.clone()).find("ClusterRole", "portolan").unwrap()["rules"].to_string();
+        assert_eq!(["\"pods\"", "\"serviceimports\""].map(|resource| rules.contains(resource)), expected, "{values}");
+    }
+}
+
+#[test]
 fn prometheus_gets_the_alerts_and_the_relabelings() {
     let alerts = fs::read_to_string(source("deploy/monitoring/alerts.yaml")).unwrap();
     let copy = fs::read_to_string(source("deploy/chart/files/alerts.yaml")).unwrap();

@@ -2,12 +2,22 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::process::Command;
 
 use portolan_lab::dns::{RecordType, ResponseCode};
-use portolan_lab::{Addresses, json, sealed, tool};
+use portolan_lab::{Addresses, Lab, json, sealed, tool};
 
 use crate::scene::{DNS, EXTERNAL, EXTERNAL_IP, Scene, WEB, WEB_IPS, service};
+
+/// A program that prints the addresses which musl finds for a name.
+pub fn musl_resolver(lab: &Lab) -> PathBuf {
+    let program = lab.folder().join("resolve");
+    let mut compile = Command::new(tool("musl-gcc"));
+    compile.arg("-static").arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/dns/resolve.c")).arg("-o").arg(&program);
+    assert!(compile.status().unwrap().success());
+    program
+}
 
 #[test]
 fn glibc_musl_nslookup_and_dig_resolve_short_partial_and_external_names() {
@@ -17,12 +27,8 @@ fn glibc_musl_nslookup_and_dig_resolve_short_partial_and_external_names() {
         scene.cluster.apply(service("default", "api").cluster_ips([api]));
         scene.cluster.apply(service("default", "db").external_name(EXTERNAL));
         let _daemon = scene.start(json!({}));
-        let search = "default.svc.cluster.local svc.cluster.local cluster.local corp.test";
-        scene.pod.set_resolv_conf(&format!("search {search}\nnameserver {}\noptions ndots:5\n", DNS.v4));
-        let musl = lab.folder().join("resolve");
-        let mut compile = Command::new(tool("musl-gcc"));
-        compile.arg("-static").arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/dns/resolve.c")).arg("-o").arg(&musl);
-        assert!(compile.status().unwrap().success());
+        scene.pod.search_as_in("default", DNS.v4, &["corp.test"]);
+        let musl = musl_resolver(lab);
 
         let addresses = |text: String| -> BTreeSet<IpAddr> {
             text.split_whitespace().filter_map(|word| word.parse().ok()).filter(|address| *address != DNS.v4).collect()

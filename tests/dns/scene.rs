@@ -37,6 +37,19 @@ impl Scene {
         Portolan::start(BINARY, &self.node, &self.cluster, config)
     }
 
+    pub fn status(&self) -> Value {
+        let state = self.node.path("state");
+        serde_json::from_str(&self.node.run(BINARY, &["status", "-o", "json", "--state-dir", state.to_str().unwrap()]))
+            .unwrap()
+    }
+
+    /// The sum of its series.
+    pub fn metric(&self, name: &str) -> u64 {
+        let page = self.node.http_get(([127, 0, 0, 1], 10249), "/metrics").unwrap().body;
+        let values = page.lines().filter(|line| line.starts_with(name)).map(|line| line.rsplit(' ').next().unwrap());
+        values.map(|value| value.parse::<f64>().unwrap() as u64).sum()
+    }
+
     /// Asks cluster DNS from the pod, once, over UDP.
     #[track_caller]
     pub fn ask(&self, name: &str, kind: RecordType) -> Message {

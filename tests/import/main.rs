@@ -3,6 +3,7 @@
 
 mod alike;
 mod noted;
+mod plugins;
 mod scene;
 
 use std::ffi::OsStr;

@@ -1,12 +1,12 @@
 //! A node on which CoreDNS runs a Corefile in a pod, while Portolan runs what was imported from it.
 
 use std::fs;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::path::Path;
 
 use portolan_lab::dns::{self, Message, RecordType};
 use portolan_lab::{
-    Addresses, Cluster, Endpoint, Lab, Node, Pod, Portolan, Process, Protocol, Service, Upstream, Wiring, json,
+    Addresses, Cluster, Endpoint, Family, Lab, Node, Pod, Portolan, Process, Protocol, Service, Upstream, Wiring, json,
     wait_until,
 };
 use serde_json::Value;
@@ -16,7 +16,7 @@ use crate::{BINARY, save};
 pub struct Scene<'a> {
     cluster: &'a Cluster,
     node: Node,
-    client: Pod,
+    pub client: Pod,
     pod: Pod,
     upstreams: Vec<Upstream>,
     _tls_upstream: Process,
@@ -27,7 +27,8 @@ pub struct Scene<'a> {
 /// Both servers, while they run.
 pub struct Pair<'a> {
     client: &'a Pod,
-    servers: [SocketAddr; 2],
+    /// The addresses and port of each.
+    servers: [(Addresses, u16); 2],
     _daemon: Portolan,
     _coredns: Process,
 }
@@ -72,12 +73,16 @@ impl<'a> Scene<'a> {
         self.upstreams.iter().for_each(|upstream| upstream.add_address(name, address));
     }
 
+    pub fn was_asked(&self, name: &str) -> bool {
+        self.upstreams.iter().flat_map(Upstream::asked).any(|question| question.name.to_string() == format!("{name}."))
+    }
+
     /// CoreDNS runs in `folder`, and listens on `port`.
     pub fn start(&self, corefile: &str, folder: &Path, port: u16, mut config: Value) -> Pair<'_> {
         // This CoreDNS is older than `disable`.
-        let access = format!("pods insecure\nkubeconfig {} lab", self.cluster.api().kubeconfig().display());
+        let access = format!("kubeconfig {} lab\npods ", self.cluster.api().kubeconfig().display());
         let lines = corefile.lines().filter(|line| !line.trim_start().starts_with("disable "));
-        let corefile = lines.collect::<Vec<_>>().join("\n").replace("pods insecure", &access);
+        let corefile = lines.collect::<Vec<_>>().join("\n").replace("pods ", &access);
         let corefile = corefile.replace("import custom", &format!("import {}/custom", folder.display()));
         let mut command = self.pod.command("coredns");
         command.arg("-conf").arg(save(&self.pod, "Corefile", &corefile));
@@ -86,10 +91,11 @@ impl<'a> Scene<'a> {
 
         config["dns"]["caFile"] = json!(self.roots);
         let daemon = Portolan::start(BINARY, &self.node, self.cluster, config);
-        let servers = [SocketAddr::new(Addresses::CLUSTER_DNS.v4, 53), SocketAddr::new(self.pod.addresses().v4, port)];
+        let servers = [(Addresses::CLUSTER_DNS, 53), (self.pod.addresses(), port)];
         wait_until("CoreDNS to sync", || {
             let query = dns::query("dns-version.cluster.local", RecordType::TXT);
-            self.client.dns_exchange(Protocol::Tcp, servers[1], &query).is_ok() && coredns.log().contains("CoreDNS-")
+            self.client.dns_exchange(Protocol::Tcp, (servers[1].0.v4, port), &query).is_ok()
+                && coredns.log().contains("CoreDNS-")
         });
         Pair { client: &self.client, servers, _daemon: daemon, _coredns: coredns }
     }
@@ -98,7 +104,14 @@ impl<'a> Scene<'a> {
 impl Pair<'_> {
     /// Portolan's reply, and CoreDNS's.
     pub fn ask(&self, name: &str, kind: RecordType) -> [Message; 2] {
-        self.servers.map(|server| self.client.dns_exchange(Protocol::Udp, server, &dns::query(name, kind)).unwrap())
+        self.ask_over(Family::V4, name, kind)
+    }
+
+    pub fn ask_over(&self, family: Family, name: &str, kind: RecordType) -> [Message; 2] {
+        self.servers.map(|(Addresses { v4, v6 }, port)| {
+            let server = (if family == Family::V4 { v4 } else { v6 }, port);
+            self.client.dns_exchange(Protocol::Udp, server, &dns::query(name, kind)).unwrap()
+        })
     }
 }
 

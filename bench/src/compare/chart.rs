@@ -9,8 +9,9 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 use super::results::{Figure, Results, Spread, Subject};
 use crate::output::figure;
 
-const CHARTS: [(&str, &[Figure]); 5] = [
+const CHARTS: [(&str, &[Figure]); 6] = [
     ("dns.svg", &[Figure::ClusterDns, Figure::OutsideDns]),
+    ("lookups.svg", &[Figure::GlibcExternal, Figure::MuslExternal, Figure::GlibcOtherNamespace]),
     ("control.svg", &[Figure::ColdStart, Figure::Update, Figure::Memory]),
     ("traffic.svg", &[Figure::Connections, Figure::RelayConnections, Figure::RelayThroughput]),
     ("dead-backend.svg", &[Figure::DeadBackendFailures, Figure::DeadBackendDelays, Figure::DeadBackendReturn]),
@@ -51,7 +52,12 @@ fn draw(file: &Path, panels: &[Panel]) -> anyhow::Result<()> {
         let at = |value: f64| BARS_START + (value / most * LONGEST_BAR).ceil() as i32;
         for (subject, spread) in *bars {
             middle += ROW;
-            let colour = if matches!(subject, Subject::Portolan | Subject::PortolanUserspace) { OURS } else { THEIRS };
+            let colour =
+                if matches!(subject, Subject::Portolan | Subject::PortolanWithAutopath | Subject::PortolanUserspace) {
+                    OURS
+                } else {
+                    THEIRS
+                };
             area.draw_text(subject.name(), &text(16, HPos::Right), (BARS_START - 10, middle))?;
             area.draw(&Rectangle::new([(BARS_START, middle - 9), (at(spread.median), middle + 9)], colour.filled()))?;
             area.draw(&PathElement::new([(at(spread.least), middle), (at(spread.most), middle)], BLACK))?;

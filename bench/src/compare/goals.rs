@@ -47,8 +47,8 @@ pub fn goals(results: &Results) -> Vec<Goal> {
     use Subject::*;
 
     let mut goals = Vec::new();
-    let mut hold = |what: String, ours: (Figure, u32), theirs: (Figure, Subject, u32), bound| {
-        let both = results.spread(ours.0, Portolan, ours.1).zip(results.spread(theirs.0, theirs.1, theirs.2));
+    let mut hold = |what: String, ours: (Figure, Subject, u32), theirs: (Figure, Subject, u32), bound| {
+        let both = results.spread(ours.0, ours.1, ours.2).zip(results.spread(theirs.0, theirs.1, theirs.2));
         goals.extend(both.map(|(ours, theirs)| Goal { what, ratio: ours.median / theirs.median, bound }));
     };
     let size = results.services;
@@ -71,9 +71,21 @@ pub fn goals(results: &Results) -> Vec<Goal> {
         (FailoverRelayConnections, PortolanWithoutFailover, AtLeast(0.97)),
         (FailoverRelayThroughput, PortolanWithoutFailover, AtLeast(0.97)),
     ] {
-        hold(format!("{}, against {}", figure.title(), peer.name()), (figure, size), (figure, peer, size), bound);
+        hold(
+            format!("{}, against {}", figure.title(), peer.name()),
+            (figure, Portolan, size),
+            (figure, peer, size),
+            bound,
+        );
     }
-    hold(format!("{}, against idle", ChurnP99.title()), (ChurnP99, size), (IdleP99, Portolan, size), AtMost(2.0));
+    hold(
+        format!("{}, against idle", ChurnP99.title()),
+        (ChurnP99, Portolan, size),
+        (IdleP99, Portolan, size),
+        AtMost(2.0),
+    );
+    let what = format!("{}, with autopath, against {}", GlibcExternal.title(), Pair.name());
+    hold(what, (GlibcExternal, PortolanWithAutopath, size), (GlibcExternal, Pair, size), AtMost(0.125));
 
     let sizes = results.sizes();
     if let Some((&small, &large)) = sizes.first().zip(sizes.last()).filter(|(small, large)| small < large) {
@@ -82,7 +94,7 @@ pub fn goals(results: &Results) -> Vec<Goal> {
             [(ColdStart, linear), (Memory, linear), (Update, AtMost(FLAT)), (ClusterDns, AtLeast(1.0 / FLAT))]
         {
             let what = format!("{}, {} Services against {}", grown.title(), figure(large.into()), figure(small.into()));
-            hold(what, (grown, large), (grown, Portolan, small), bound);
+            hold(what, (grown, Portolan, large), (grown, Portolan, small), bound);
         }
     }
     goals

@@ -4,6 +4,7 @@ mod api_cost;
 mod chart;
 mod dead_backend;
 mod goals;
+mod lookups;
 mod machine;
 mod objects;
 mod relays;
@@ -30,6 +31,7 @@ use crate::interrupt;
 use crate::output::{self, Output};
 
 const RESULTS: &str = "results.json";
+const COMPILERS: [&str; 2] = ["cc", "musl-gcc"];
 const PEERS: [&str; 9] = [
     "kube-apiserver",
     "etcd",
@@ -52,6 +54,8 @@ enum Part {
     Api,
     /// Queries per CPU-second, beside CoreDNS, Knot, Unbound and an echo, and the harness beside dnsperf
     Dns,
+    /// What glibc and musl wait for, beside kube-proxy and CoreDNS, with and without autopath
+    Lookups,
     /// DNS latency, idle and while slices change
     Churn,
     /// Userspace mode, beside HAProxy
@@ -118,6 +122,8 @@ pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
     let portolan = fs::canonicalize(&portolan)
         .with_context(|| format!("no daemon at {}: build it, or pass --portolan FILE", portolan.display()))?;
     PEERS.iter().try_for_each(|peer| find_tool(peer).map(drop)).map_err(anyhow::Error::msg)?;
+    let mut compilers = COMPILERS.iter().filter(|_| arguments.wants(Part::Lookups));
+    compilers.try_for_each(|compiler| find_tool(compiler).map(drop)).map_err(anyhow::Error::msg)?;
     let out = &arguments.out;
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     // An earlier run's results must not pass for this one's.
@@ -165,10 +171,11 @@ fn run(session: &Session) -> anyhow::Result<()> {
             continue;
         }
         type Measure = fn(&Session) -> anyhow::Result<()>;
-        let parts: [(Part, Measure); 7] = [
+        let parts: [(Part, Measure); 8] = [
             (Part::Stack, stack::compare),
             (Part::Api, api_cost::compare),
             (Part::Dns, resolvers::compare),
+            (Part::Lookups, lookups::compare),
             (Part::Churn, resolvers::measure_under_churn),
             (Part::Userspace, relays::compare),
             (Part::DeadBackend, dead_backend::compare),

@@ -12,6 +12,10 @@ use serde::{Deserialize, Serialize};
 pub enum Figure {
     ClusterDns,
     OutsideDns,
+    GlibcExternal,
+    MuslExternal,
+    GlibcOtherNamespace,
+    MuslOtherNamespace,
     IdleP99,
     ChurnP99,
     ColdStart,
@@ -47,6 +51,10 @@ impl Figure {
         match self {
             Self::ClusterDns => ("Cluster DNS, ndots:5 mix", "queries per CPU-second"),
             Self::OutsideDns => ("Cached external names", "queries per CPU-second"),
+            Self::GlibcExternal => ("glibc's look-up of a cached external name", "microseconds"),
+            Self::MuslExternal => ("musl's look-up of a cached external name", "microseconds"),
+            Self::GlibcOtherNamespace => ("glibc's look-up of a Service in another namespace", "microseconds"),
+            Self::MuslOtherNamespace => ("musl's look-up of a Service in another namespace", "microseconds"),
             Self::IdleP99 => ("DNS p99, idle", "ms"),
             Self::ChurnP99 => ("DNS p99 while 200 slices change a second", "ms"),
             Self::ColdStart => ("Cold start to first right packet and answer", "s"),
@@ -75,10 +83,12 @@ impl Figure {
 #[serde(rename_all = "kebab-case")]
 pub enum Subject {
     Portolan,
+    PortolanWithAutopath,
     PortolanUserspace,
     PortolanWithoutFailover,
     /// kube-proxy in iptables-legacy mode, and CoreDNS.
     Pair,
+    PairWithAutopath,
     PairNftables,
     KubeProxy,
     #[serde(rename = "coredns")]
@@ -96,9 +106,11 @@ impl Subject {
     pub fn name(self) -> &'static str {
         match self {
             Self::Portolan => "Portolan",
+            Self::PortolanWithAutopath => "Portolan with autopath",
             Self::PortolanUserspace => "Portolan in userspace mode",
             Self::PortolanWithoutFailover => "Portolan without failover",
             Self::Pair => "kube-proxy (iptables) and CoreDNS",
+            Self::PairWithAutopath => "kube-proxy and CoreDNS with autopath",
             Self::PairNftables => "kube-proxy (nftables) and CoreDNS",
             Self::KubeProxy => "kube-proxy",
             Self::CoreDns => "CoreDNS with its cache",

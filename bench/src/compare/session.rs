@@ -53,9 +53,13 @@ impl<'a> Session<'a> {
     }
 
     /// `proxy` is that section of its settings.
-    pub fn launch_portolan_with(&self, site: &Site, mut proxy: serde_json::Value) -> Portolan {
-        proxy["clusterCIDRs"] = json!(POD_CIDRS);
-        Portolan::launch(&self.portolan, &site.node, &self.cluster, json!({"proxy": proxy}))
+    pub fn launch_portolan_with(&self, site: &Site, proxy: serde_json::Value) -> Portolan {
+        self.launch_portolan_configured(site, json!({"proxy": proxy}))
+    }
+
+    pub fn launch_portolan_configured(&self, site: &Site, mut config: serde_json::Value) -> Portolan {
+        config["proxy"]["clusterCIDRs"] = json!(POD_CIDRS);
+        Portolan::launch(&self.portolan, &site.node, &self.cluster, config)
     }
 
     pub fn launch_kube_proxy(&self, site: &Site, mode: KubeProxyMode) -> Process {

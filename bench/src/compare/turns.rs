@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use portolan_lab::Process;
 
-use super::results::{Figure, Subject};
+use super::results::{Figure, Spread, Subject};
 use super::session::Session;
 use crate::sys::clock::process_cpu;
 
@@ -25,6 +25,17 @@ pub fn take<T>(
         }
     }
     Ok(done)
+}
+
+/// [`take`], for a figure that each turn gives anew. It has the median of each one's turns.
+pub fn medians<T>(
+    session: &Session,
+    all: &[T],
+    turn: impl Fn(&T, Duration) -> anyhow::Result<f64>,
+) -> anyhow::Result<Vec<f64>> {
+    let mut figures: Vec<_> = all.iter().map(|one| (one, Vec::new())).collect();
+    take(session, &mut figures, |(one, own), duration| turn(one, duration).inspect(|figure| own.push(*figure)))?;
+    Ok(figures.into_iter().filter_map(|(_, own)| Some(Spread::of(own)?.median)).collect())
 }
 
 pub struct Entrant<'a, Turn> {

@@ -31,16 +31,16 @@ fn a_short_run_gives_every_figure_goal_and_chart() {
     let (results, table) = (results(out.path()), String::from_utf8(output.stdout).unwrap());
     let samples = results["samples"].as_array().unwrap();
     let distinct = |key| samples.iter().map(|sample| sample[key].to_string()).collect::<BTreeSet<_>>().len();
-    assert_eq!([distinct("figure"), distinct("subject"), distinct("services")], [22, 13, 2]);
+    assert_eq!([distinct("figure"), distinct("subject"), distinct("services")], [26, 15, 2]);
     // Only a proxy that does nothing about a dead backend is sure to lose or delay a connection.
     let is_a_loss =
         |sample: &Value| sample["figure"] == "dead-backend-failures" || sample["figure"] == "dead-backend-delays";
     let mut never_zero = samples.iter().filter(|sample| !is_a_loss(sample) || sample["subject"] == "kube-proxy");
     assert!(never_zero.all(|sample| sample["value"].as_f64() > Some(0.0)), "{results}");
     assert!(!results["versions"].to_string().contains("unknown"), "{results}");
-    assert_eq!(table.matches("| at ").count(), 22, "{table}");
+    assert_eq!(table.matches("| at ").count(), 23, "{table}");
     assert_eq!(fs::read_to_string(out.path().join("results.md")).unwrap(), table);
-    for chart in ["dns", "control", "traffic", "dead-backend", "api-server"] {
+    for chart in ["dns", "lookups", "control", "traffic", "dead-backend", "api-server"] {
         assert!(fs::read_to_string(out.path().join(format!("{chart}.svg"))).unwrap().contains("Portolan"));
     }
 }

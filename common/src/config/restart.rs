@@ -64,7 +64,7 @@ metrics: {{address: '127.0.0.1:2'}}
 state: {{maxAge: 1h}}
 proxy: {{{proxy}, mode: ipvs, fallback: false, conntrack: {{min: 1}}, ipvs: {{scheduler: lc}},
   userspace: {{maxConnections: 1}}, externalIPs: false}}
-dns: {{{dns}, enabled: false, endpointPort: 5353, threads: 2}}"
+dns: {{{dns}, enabled: false, endpointPort: 5353, endpointPodNames: true, threads: 2}}"
         ))
         .unwrap();
         assert_eq!(edited.hold_back(&Config::default()).unwrap(), Config::restart_keys());

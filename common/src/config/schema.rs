@@ -7,7 +7,7 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::Value;
 
-use super::{Config, Domain, NamePattern, NodePortAddress, Period, Scheduler, ServerUrl, UpstreamAddress};
+use super::{Config, Domain, NamePattern, NodePortAddress, Period, RecordName, Scheduler, ServerUrl, UpstreamAddress};
 
 impl Config {
     /// In draft 7, which editors and Helm read. It cannot say which values depend on each other.
@@ -59,6 +59,7 @@ schemas! {
     Period => {"title": "time", "type": ["string", "integer"], "pattern": "^ *[0-9]", "minimum": 0, "maximum": 0},
     ServerUrl => {"title": "URL", "type": "string", "pattern": "^https://"},
     Domain => {"title": "domain", "type": "string", "pattern": "^[A-Za-z0-9_/.-]+$"},
+    RecordName => {"title": "domain or wildcard", "type": "string", "pattern": "^(\\*\\.)?[A-Za-z0-9_/.-]+$"},
     NamePattern => {"title": "regular expression", "type": "string"},
     UpstreamAddress => {"title": "upstream", "type": "string"},
     Scheduler => {"type": "string", "enum": Scheduler::NAMES},

@@ -82,6 +82,10 @@ pub struct Exposure {
     pub external_ips: Vec<IpAddr>,
     /// Only those in VIP mode.
     pub load_balancer_ips: Vec<IpAddr>,
+    /// Those of a load balancer in Proxy mode, which only DNS gives out.
+    pub proxy_ips: Vec<IpAddr>,
+    /// The first name of a load balancer that has no address, in the form of [`Target::ExternalName`].
+    pub load_balancer_hostname: Option<Box<str>>,
     /// `None` admits everyone. An empty list, left when no range could be read, admits no one.
     pub source_ranges: Option<Vec<IpNet>>,
     pub health_check_port: Option<u16>,

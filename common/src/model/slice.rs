@@ -12,6 +12,8 @@ pub struct Slice {
     pub family: Family,
     pub ports: Box<[SlicePort]>,
     pub endpoints: Box<[Endpoint]>,
+    /// For the slice of a ServiceImport: the cluster of its endpoints, as one or two DNS labels.
+    pub source_cluster: Option<Box<str>>,
 }
 
 impl Slice {
@@ -61,6 +63,11 @@ impl Endpoint {
         self.details.as_ref()?.hostname.as_deref()
     }
 
+    /// A DNS label. `None` unless the source was asked to keep it.
+    pub fn pod_name(&self) -> Option<&str> {
+        self.details.as_ref()?.pod_name.as_deref()
+    }
+
     pub fn zone_hints(&self) -> &[Box<str>] {
         self.details.as_ref().map_or(&[], |details| &details.zone_hints)
     }
@@ -69,6 +76,7 @@ impl Endpoint {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct EndpointDetails {
     pub hostname: Option<Box<str>>,
+    pub pod_name: Option<Box<str>>,
     pub more_addresses: Box<[IpAddr]>,
     pub zone_hints: Box<[Box<str>]>,
 }

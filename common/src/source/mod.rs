@@ -15,7 +15,7 @@ pub use api::{Api, ApiError, Authorities, Traffic};
 pub use manifests::{Manifest, ManifestError, ManifestFolder};
 
 use crate::cache::{Event, Request};
-use crate::model::{NetworkPolicy, Policies};
+use crate::model::{Clusterset, NetworkPolicy, NodePods, Policies, Watched};
 
 /// Carries events to the reconciler. The events of one message take effect together.
 pub type Feed = mpsc::Sender<Vec<Event>>;
@@ -69,6 +69,23 @@ impl Source {
         match self {
             Self::Api(api) => api.watch_policies(changed).await,
             Self::Manifests(folder) => folder.watch_policies(changed).await,
+        }
+    }
+
+    /// Calls `changed` once the node's Pods have been listed or that has failed, and then at each change. It never
+    /// returns.
+    pub async fn watch_pods(&self, changed: impl FnMut(Watched<NodePods>)) {
+        match self {
+            Self::Api(api) => api.watch_pods(changed).await,
+            Self::Manifests(folder) => folder.watch_pods(changed).await,
+        }
+    }
+
+    /// The same for the ServiceImports and their slices. Where their CRD is not installed, there are none.
+    pub async fn watch_clusterset(&self, changed: impl FnMut(Watched<Clusterset>)) {
+        match self {
+            Self::Api(api) => api.watch_clusterset(changed).await,
+            Self::Manifests(folder) => folder.watch_clusterset(changed).await,
         }
     }
 

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use crate::cache::View;
 use crate::model::{Body, Kind, Locality, Object};
 use crate::source::Authorities;
-use crate::source::decode::{Encoded, decode};
+use crate::source::decode::{Encoded, Scope, decode};
 
 const VERSION: u32 = 1;
 const CHECKSUM: &str = "crc32 ";
@@ -149,7 +149,7 @@ fn load_from(
 ) -> Result<(Header, View), StateError> {
     let (owner, mut objects) = (&identity.owner, Vec::new());
     let header = read(file, identity, now, max_age, |kind, json| {
-        objects.push(decode(kind, Encoded::Json(json), &owner.node).object)
+        objects.push(decode(kind, Encoded::Json(json), Scope::whole(&owner.node)).object)
     })?;
     if header.owner.boot != owner.boot {
         objects.iter_mut().for_each(forget_local_endpoints);

@@ -56,7 +56,9 @@ fn service(service: &ServiceSpec) -> Value {
         object["metadata"]["annotations"]["portolan/failover"] = "false".into();
     }
     if let Some(exposure) = &service.exposure {
-        let ingress: Vec<_> = exposure.load_balancer_ips.iter().map(|ip| json!({"ip": ip})).collect();
+        let mut ingress: Vec<_> = exposure.load_balancer_ips.iter().map(|ip| json!({"ip": ip})).collect();
+        ingress.extend(exposure.proxy_ips.iter().map(|ip| json!({"ip": ip, "ipMode": "Proxy"})));
+        ingress.extend(exposure.load_balancer_hostname.iter().map(|name| json!({"hostname": name})));
         object["status"] = json!({"loadBalancer": {"ingress": ingress}});
         let spec = &mut object["spec"];
         spec["type"] = "LoadBalancer".into();
@@ -116,6 +118,9 @@ fn endpoint(endpoint: &Endpoint, node_name: &str) -> Value {
     }
     for (field, value) in [("nodeName", name(endpoint.node)), ("hostname", endpoint.hostname())] {
         value.into_iter().for_each(|value| object[field] = value.into());
+    }
+    if let Some(name) = endpoint.pod_name() {
+        object["targetRef"] = json!({"name": name});
     }
     if let Some(name) = name(endpoint.node_hint) {
         object["hints"]["forNodes"] = json!([{"name": name}]);

@@ -12,6 +12,7 @@ metadata:
   {{- end }}
 {{- end }}
 {{- if ne (toString (.Values.rbac).create) "false" }}
+{{- $dns := (include "portolan.config.shared" . | fromJson).dns }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -37,6 +38,16 @@ rules:
   - apiGroups: [policy.networking.k8s.io]
     resources: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]
     verbs: [list, watch]
+  {{- if or $dns.autopath $dns.verifyPodNames (.Values.rbac).pods }}
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  {{- end }}
+  {{- if $dns.multicluster }}
+  - apiGroups: [multicluster.x-k8s.io]
+    resources: [serviceimports]
+    verbs: [list, watch]
+  {{- end }}
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]

@@ -12,18 +12,18 @@ const STALE_TTL: u32 = 5;
 
 impl<'a> Search<'a> {
     pub(super) fn external(&mut self, owner: &[u8], name: &[u8], stub: Option<&Arc<Route>>) -> Result<Found<'a>, Need> {
-        let Context { settings, now, counters, .. } = self.context;
+        let Context { settings, now, .. } = self.context;
         let forwarder = &settings.forwarder;
-        let Some(route) = stub.or(forwarder.default_route()) else {
+        let Some(route) = stub.or(forwarder.default_route()).filter(|route| !forwarder.excepts(name, route)) else {
             // Unlike an error, a negative answer lets every resolver go on with its search list.
             return Ok(Found::Done(Rcode::NXDOMAIN));
         };
-        if self.query.kind == Type::HINFO && forwarder.catch_loop_probe(name) {
+        if self.reply.kind() == Type::HINFO && forwarder.catch_loop_probe(name) {
             return Ok(Found::Done(Rcode::NXDOMAIN));
         }
 
         let checking_disabled = self.query.flags & flag::CHECKING_DISABLED != 0;
-        let key = Key::new(name, self.query.kind, self.query.dnssec_ok(), checking_disabled);
+        let key = Key::new(name, self.reply.kind(), self.query.dnssec_ok(), checking_disabled);
         if let Some((_, entry)) = self.waited.fetched.iter().find(|(fetched, _)| **fetched == key) {
             return Ok(match entry.remaining(now) {
                 None if entry.ttl > 0 => self.replay(entry, owner, name, STALE_TTL, Source::Stale),
@@ -31,15 +31,16 @@ impl<'a> Search<'a> {
             });
         }
 
-        let lookup = || Lookup::new(forwarder, route, &key);
-        let cached = forwarder.cache.peek(&key, now);
+        let client = self.client;
+        let lookup = || Lookup::new(forwarder, route, &key, client);
+        let cached = forwarder.cache.peek(&key, client, now);
         if let Some(entry) = &cached {
             let (ttl, source, refresh) = match entry.remaining(now) {
-                Some(ttl) => (ttl, Source::Cache, forwarder.cache.is_due(entry, now)),
+                Some(ttl) => (ttl, Source::Cache, entry.is_due(now)),
                 None => (STALE_TTL, Source::Stale, true),
             };
             if source == Source::Cache || route.is_down() || entry.failed_lately(now) {
-                if refresh && entry.claim_refresh(now) {
+                if refresh && self.refresh.is_none() && entry.claim_refresh(now) {
                     self.refresh = lookup();
                 }
                 return Ok(self.replay(entry, owner, name, ttl, source));
@@ -49,7 +50,7 @@ impl<'a> Search<'a> {
             (Some(lookup), _) => Err(Need::Upstream(lookup)),
             (None, Some(entry)) => Ok(self.replay(&entry, owner, name, STALE_TTL, Source::Stale)),
             (None, None) => {
-                counters.shed.add();
+                self.shed();
                 Ok(Found::Done(Rcode::SERVFAIL))
             }
         }

@@ -1,10 +1,17 @@
 //! The function that answers a packet. It does no I/O and never waits: it says what it would have to wait for.
 
+mod acl;
+mod autopath;
 mod cluster;
+mod dns64;
 mod external;
 mod hosts;
+mod records;
 mod rules;
+mod search;
 mod settings;
+mod zone_file;
+mod zones;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -12,41 +19,59 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use portolan_common::cache::View;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use portolan_common::config::AclAction;
+use portolan_common::model::{Clusterset, NodePods, Watched};
 
-use self::cluster::Reverse;
+pub use self::autopath::NodeSearch;
+use self::search::{Found, Search};
 pub use self::settings::{NodeFacts, Settings};
+pub use self::zone_file::ZoneData;
 use crate::access::Client;
+use crate::fairness::{Limit, Register, Share, Shares};
 use crate::forward::{Entry, Key, Lookup};
 use crate::stats::{Counters, Outcome, Source};
-use crate::wire::{CLASS_ANY, CLASS_IN, Name, Query, Rcode, Reply, Section, Shuffler, Type, Unreadable, flag, name};
+use crate::wire::{CLASS_ANY, CLASS_IN, Query, Rcode, Reply, Shuffler, Type, Unreadable, flag};
 
-/// How many ExternalName Services may lead to each other.
-const MAX_ALIASES: usize = 10;
+/// What is known of the cluster beside the view.
+#[derive(Clone, Default)]
+pub struct Beside {
+    pub pods: Arc<Watched<NodePods>>,
+    pub clusterset: Arc<Watched<Clusterset>>,
+}
 
 /// What all queries of a batch are answered from.
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
     pub settings: &'a Settings,
     pub view: &'a View,
+    pub beside: &'a Beside,
     pub counters: &'a Counters,
-    /// The places for queries that wait for the first view.
-    pub held: &'a Arc<Semaphore>,
+    /// The places for queries that wait for a first list.
+    pub held: &'a Arc<Shares>,
+    pub held_back: &'a Register,
     pub now: Instant,
 }
 
 /// What a query has already waited for.
 #[derive(Default)]
 pub struct Waited {
+    pub rounds: usize,
     /// It can wait no more: what is still missing makes it fail.
     pub in_vain: bool,
     pub fetched: Vec<(Box<Key>, Arc<Entry>)>,
 }
 
 pub enum Need {
-    /// The first complete view of the cluster.
-    Sync(OwnedSemaphorePermit),
+    Sync(Awaited, Share),
     Upstream(Lookup),
+}
+
+/// A first complete list.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Awaited {
+    View,
+    Pods,
+    Clusterset,
 }
 
 pub enum Step {
@@ -77,30 +102,54 @@ impl Context<'_> {
             }
         };
         let reply = Reply::new(&query, client.transport, self.settings.max_udp_size, out);
-        let mut search =
-            Search { context: self, query: &query, waited, reply, shuffler, source: Source::Server, refresh: None };
-        let admitted = self.settings.access.admits(client.address.ip(), client.audience, self.view);
+        let (sender, source) = (client.address.ip().to_canonical(), Source::Server);
+        let mut search = Search {
+            context: self,
+            query: &query,
+            client: sender,
+            waited,
+            reply,
+            shuffler,
+            source,
+            refresh: None,
+            denied: None,
+        };
+        let admitted = self.settings.access.admits(sender, client.audience, self.view);
         let rcode = if !admitted {
-            self.counters.turned_away(client.address.ip());
+            self.counters.turned_away(sender);
             Rcode::REFUSED
         } else if let Some(rcode) = objection(&query) {
             rcode
+        } else if self.settings.rate_limit.as_ref().is_some_and(|it| waited.rounds == 0 && !it.admits(sender, self.now))
+        {
+            self.held_back.note(sender, Limit::Rate, self.now);
+            Rcode::SERVFAIL
         } else {
-            match search.follow_aliases() {
+            match search.run() {
                 Ok(rcode) => rcode,
                 Err(need) if !waited.in_vain => return Step::Wait(need),
-                Err(_) => search.fail(),
+                Err(_) => {
+                    search.source = Source::Server;
+                    search.reply.clear();
+                    Rcode::SERVFAIL
+                }
             }
         };
 
-        let Search { mut reply, source, refresh, .. } = search;
+        let Search { mut reply, source, refresh, denied, .. } = search;
+        if let Some(action) = denied {
+            self.counters.denied.add();
+            if action == AclAction::Drop {
+                return Step::Silence;
+            }
+        }
         if admitted {
             reply.set(flag::RECURSION_AVAILABLE);
         }
         let outcome = Outcome::of(rcode, reply.answers() + u16::from(reply.is_truncated()));
         self.counters.count(client.transport, query.kind, outcome, source, reply.is_truncated());
         if let Some(log) = &self.settings.query_log {
-            log.note(&query, client, outcome, source, self.counters);
+            log.note(&query, client, &self.beside.pods, outcome, source, self.counters);
         }
         Step::Send { len: reply.finish(rcode), refresh }
     }
@@ -115,120 +164,6 @@ fn objection(query: &Query) -> Option<Rcode> {
         Some(Rcode::REFUSED)
     } else {
         None
-    }
-}
-
-/// One query on its way through the sources of names.
-struct Search<'a> {
-    context: Context<'a>,
-    query: &'a Query<'a>,
-    waited: &'a Waited,
-    reply: Reply<'a>,
-    shuffler: &'a mut Shuffler,
-    source: Source,
-    refresh: Option<Lookup>,
-}
-
-/// How the search for one name ended. Its records are in the reply.
-enum Found<'a> {
-    Done(Rcode),
-    /// The search goes on with this name, which is dotted text.
-    Alias(&'a str),
-    /// An upstream's CNAMEs, which are in the reply, lead to a cluster name.
-    IntoCluster(Arc<Entry>),
-    /// There is no room to wait for what is missing.
-    Shed,
-}
-
-impl<'a> Search<'a> {
-    fn follow_aliases(&mut self) -> Result<Rcode, Need> {
-        let settings = self.context.settings;
-        let mut owner = Name::lower(&self.query.name);
-        let mut is_alias = false;
-        for _ in 0..=MAX_ALIASES {
-            let rewritten = settings.rules.rewrite(&owner);
-            let target = match self.look_up(&owner, rewritten.as_ref().unwrap_or(&owner))? {
-                // An ExternalName Service exists, whatever became of its target.
-                Found::Done(_) if is_alias => return Ok(Rcode::NOERROR),
-                Found::Done(rcode) => return Ok(rcode),
-                Found::Shed => break,
-                Found::IntoCluster(entry) => {
-                    owner = Name::lower(entry.cluster_target().unwrap_or_default());
-                    continue;
-                }
-                Found::Alias(target) => Name::parse(target),
-            };
-            let Some(target) = target else { break };
-            self.reply.record(Section::Answer, &owner, Type::CNAME, settings.zone.ttl, &target);
-            if self.query.kind.asks_for(Type::CNAME) {
-                return Ok(Rcode::NOERROR);
-            }
-            (owner, is_alias) = (target, true);
-        }
-        Ok(self.fail())
-    }
-
-    /// Answers for `owner` with what is known of `name`. They differ after a rewrite.
-    fn look_up(&mut self, owner: &[u8], name: &[u8]) -> Result<Found<'a>, Need> {
-        let Context { settings, view, .. } = self.context;
-        let configured = (settings.rules.answer(owner, name, &mut self.reply, self.shuffler))
-            .or_else(|| settings.hosts.answer(owner, name, &mut self.reply, self.shuffler));
-        if let Some(rcode) = configured {
-            self.vouch(Source::Config);
-            return Ok(Found::Done(rcode));
-        }
-
-        let zone = &settings.zone;
-        let stub = settings.forwarder.stub_for(name);
-        let stub_len = stub.map_or(0, |route| route.zone.len());
-        if let Some(front) = name::below(name, &zone.name).filter(|_| zone.name.len() >= stub_len) {
-            if !view.is_synced() {
-                return self.await_view();
-            }
-            self.vouch(Source::Cluster);
-            return Ok(zone.answer(view, owner, name, front, &mut self.reply, self.shuffler));
-        }
-
-        let mut exists = false;
-        if let Some(reverse) = Reverse::parse(name).filter(|reverse| reverse.zone().len() >= stub_len) {
-            if !view.is_synced() && reverse.address().is_some_and(|address| settings.access.may_be_internal(address)) {
-                return self.await_view();
-            }
-            if let Some(rcode) = reverse.answer(zone, view, owner, &mut self.reply) {
-                self.vouch(Source::Cluster);
-                return Ok(Found::Done(rcode));
-            }
-            exists = reverse.has_children(view);
-        }
-
-        Ok(match self.external(owner, name, stub)? {
-            Found::Done(Rcode::NXDOMAIN) if exists => Found::Done(Rcode::NOERROR),
-            found => found,
-        })
-    }
-
-    fn await_view(&self) -> Result<Found<'a>, Need> {
-        match self.context.held.clone().try_acquire_owned() {
-            Ok(place) => Err(Need::Sync(place)),
-            Err(_) => {
-                self.context.counters.shed.add();
-                Ok(Found::Shed)
-            }
-        }
-    }
-
-    /// Marks the answer as our own, unless it began with an upstream's records.
-    fn vouch(&mut self, source: Source) {
-        if matches!(self.source, Source::Server | Source::Config | Source::Cluster) {
-            self.source = source;
-            self.reply.set(flag::AUTHORITATIVE);
-        }
-    }
-
-    fn fail(&mut self) -> Rcode {
-        self.source = Source::Server;
-        self.reply.clear();
-        Rcode::SERVFAIL
     }
 }
 

@@ -4,17 +4,18 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::Plan;
 use super::relevant::{End, Relevant};
-use crate::ttl::seconds;
+use super::{Caching, Plan};
 use crate::wire::message::Message;
-use crate::wire::{Rcode, Reply, Section, Shuffler, Type, flag};
+use crate::wire::{Name, Rcode, Reply, Section, Shuffler, Type, flag};
 
 /// Enough to absorb the retries of clients, and too short to prolong an outage.
 const FAILURE_TTL: u32 = 1;
 /// How long after a failed refresh a stale entry is served without waiting for another.
 const FAILURE_MEMORY: Duration = Duration::from_secs(5);
 const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
+/// Entries with a shorter TTL, in seconds, would be fetched all the time.
+const MIN_PREFETCH_TTL: u32 = 2;
 /// Decompression must not turn a reply into many times its size.
 const MAX_BYTES: usize = 256 << 10;
 
@@ -23,12 +24,15 @@ pub struct Entry {
     pub authentic: bool,
     /// The shortest TTL of its answers, and of a negative answer's SOA, within the configured limits.
     pub ttl: u32,
-    pub(super) expires: Instant,
+    expires: Instant,
+    /// For how long after that it may be served stale.
+    serve_stale: Duration,
+    prefetch: bool,
     /// Times, as milliseconds since the entry was fetched.
     next_refresh: AtomicU64,
     failed_until: AtomicU64,
-    /// It is a whole answer, or a negative one with an SOA that says how long it holds.
-    is_conclusive: bool,
+    /// It is a whole answer, or a negative one with an SOA that says how long it holds, and its zone is cached.
+    is_cacheable: bool,
     is_truncated: bool,
     /// The answers, the authorities from the first index on, and the additional records from the second.
     records: Box<[Record]>,
@@ -83,7 +87,8 @@ impl Entry {
             }
         }
 
-        let (max_ttl, max_negative_ttl) = (seconds(plan.cache.max_ttl), seconds(plan.cache.max_denial_ttl));
+        let Caching { is_kept, max_ttl, max_negative_ttl, prefetch, serve_stale } =
+            plan.caching(&Name::lower(&question.name));
         let (mut rcode, target_start) = (message.rcode(), bytes.len() as u32);
         let limit = match &end {
             End::Answered if rcode == Rcode::NOERROR => Some(max_ttl),
@@ -101,7 +106,9 @@ impl Entry {
         let addresses = records[first_address..answers.len()].iter().take_while(|record| is_address(record)).count();
         Some(Self {
             authentic: message.flags & flag::AUTHENTIC_DATA != 0 && !matches!(end, End::InCluster(_)),
-            is_conclusive: is_whole && limit.is_some(),
+            is_cacheable: is_kept && is_whole && limit.is_some(),
+            serve_stale,
+            prefetch,
             is_truncated,
             records: records.into(),
             sections: [answers.len(), answers.len() + authorities.len()].map(|index| index as u16),
@@ -121,8 +128,15 @@ impl Entry {
         Self::empty(Rcode::SERVFAIL, ttl, now)
     }
 
-    pub(super) fn is_cacheable(&self) -> bool {
-        self.is_conclusive && self.ttl > 0
+    /// Whether the cache may give it out, fresh or stale.
+    pub(super) fn is_usable(&self, now: Instant) -> bool {
+        self.is_cacheable && self.ttl > 0 && now < self.expires + self.serve_stale
+    }
+
+    /// Whether it is fresh, and close enough to its end to be fetched again.
+    pub fn is_due(&self, now: Instant) -> bool {
+        let near_end = || self.remaining(now).is_some_and(|left| left <= self.ttl.div_ceil(10));
+        self.prefetch && self.ttl >= MIN_PREFETCH_TTL && near_end()
     }
 
     /// The cluster name, in lower case, whose records must follow these.
@@ -188,9 +202,11 @@ impl Entry {
             authentic: false,
             ttl,
             expires: now + Duration::from_secs(ttl.into()),
+            serve_stale: Duration::ZERO,
+            prefetch: false,
             next_refresh: AtomicU64::new(0),
             failed_until: AtomicU64::new(0),
-            is_conclusive: true,
+            is_cacheable: true,
             is_truncated: false,
             records: Box::default(),
             sections: [0; 2],

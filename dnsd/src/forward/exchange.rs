@@ -16,10 +16,8 @@ use super::pool::Pool;
 use super::{Key, datagram};
 use crate::Error;
 use crate::wire::message::Message;
-use crate::wire::{CLASS_IN, flag, opt_record};
+use crate::wire::{CLASS_IN, flag};
 
-/// Small enough never to be fragmented.
-const UDP_SIZE: u16 = 1232;
 /// How long part of an answer is held back, for an upstream that may be silent to EDNS.
 const EDNS_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -88,25 +86,15 @@ impl Exchange {
     }
 
     async fn over_tcp(&self, key: &Key, with_edns: bool) -> io::Result<Reply> {
-        let reply = self.pool.exchange(&query(key, with_edns)).await?;
+        let reply = self.pool.exchange(&key.query(with_edns)).await?;
         let message = read(key, reply).ok_or_else(|| io::Error::other("it answers another question"))?;
         Ok(Reply { message, with_edns })
     }
 }
 
 async fn over_udp(address: SocketAddr, key: &Key, with_edns: bool) -> io::Result<Reply> {
-    let message = datagram::exchange(address, query(key, with_edns), |reply| read(key, reply)).await?;
+    let message = datagram::exchange(address, key.query(with_edns), |reply| read(key, reply)).await?;
     Ok(Reply { message, with_edns })
-}
-
-/// It has a random id, and nothing of the client's but the question and the DNSSEC flags.
-fn query(key: &Key, with_edns: bool) -> Vec<u8> {
-    let flags = flag::RECURSION_DESIRED
-        | if with_edns { flag::AUTHENTIC_DATA } else { 0 }
-        | if key.checking_disabled { flag::CHECKING_DISABLED } else { 0 };
-    let header = [rand::random(), flags, 1, 0, 0, with_edns.into()].map(u16::to_be_bytes);
-    let (ending, opt) = ([key.kind.0, CLASS_IN].map(u16::to_be_bytes), opt_record(UDP_SIZE, 0, key.dnssec_ok));
-    [header.as_flattened(), &key.name, ending.as_flattened(), if with_edns { &opt } else { &[] }].concat()
 }
 
 /// The transports match a reply by its id alone. Servers that turn a query down often leave its question out.

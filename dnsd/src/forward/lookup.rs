@@ -1,18 +1,20 @@
 //! One query's wait for its upstreams. Identical questions share one flight.
 
+use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
+use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
 use super::{Entry, Forwarder, Key, Route};
+use crate::fairness::Share;
 use crate::wire::Rcode;
 
-/// How long a client waits for upstreams. Below the 5 s of resolvers, so that they get an error rather than silence.
-const CLIENT_PATIENCE: Duration = Duration::from_secs(3);
-/// How long upstreams have for their answer: two tries of a client, so that the second gets a slow one.
+/// How long a question keeps its place among those in flight. After that it needs one of the few for late ones.
+const REGULAR_TIME: Duration = Duration::from_secs(3);
+/// How long upstreams have for their answer: longer than a client waits, so that its second try gets a slow one.
 pub(super) const FLIGHT_TIME: Duration = Duration::from_secs(6);
 /// A query that joins a flight of this age is taken for a second try.
 const SECOND_TRY: Duration = Duration::from_secs(2);
@@ -37,34 +39,37 @@ pub struct Lookup {
     forwarder: Arc<Forwarder>,
     route: Arc<Route>,
     pub key: Box<Key>,
-    _place: OwnedSemaphorePermit,
+    client: IpAddr,
+    _place: Share,
 }
 
 impl Lookup {
     /// `None` if the route has no room.
-    pub fn new(forwarder: &Arc<Forwarder>, route: &Arc<Route>, key: &Key) -> Option<Self> {
-        let _place = route.queue_up()?;
-        Some(Self { forwarder: forwarder.clone(), route: route.clone(), key: Box::new(key.clone()), _place })
+    pub fn new(forwarder: &Arc<Forwarder>, route: &Arc<Route>, key: &Key, client: IpAddr) -> Option<Self> {
+        let _place = route.queue_up(client)?;
+        Some(Self { forwarder: forwarder.clone(), route: route.clone(), key: Box::new(key.clone()), client, _place })
     }
 
-    /// Gives the best answer to be had, which may be stale or a failure. Runs on the forwarding thread.
-    pub async fn resolve(self) -> Arc<Entry> {
+    /// Gives the best answer to be had in time, which may be stale or a failure. `None` if there is no room to ask,
+    /// and no stale answer. Runs on the forwarding thread.
+    pub async fn resolve(self, patience: Duration) -> Option<Arc<Entry>> {
         let now = Instant::now();
         let cached = self.forwarder.cache.get(&self.key, now);
         if let Some(fresh) = cached.as_ref().filter(|entry| entry.remaining(now).is_some()) {
-            return fresh.clone();
+            return Some(fresh.clone());
         }
-        let landed = async { self.join()?.landed.wait_for(Option::is_some).await.ok()?.clone() };
-        match cached.filter(|entry| !entry.rcode.is_failure()) {
-            None => timeout(CLIENT_PATIENCE, landed).await.ok().flatten().unwrap_or_else(failure),
-            Some(stale) => match timeout(STALE_PATIENCE, landed).await {
+        let Some(mut flight) = self.join() else { return cached };
+        let landed = async { flight.landed.wait_for(Option::is_some).await.ok()?.clone() };
+        Some(match cached {
+            None => timeout(patience, landed).await.ok().flatten().unwrap_or_else(failure),
+            Some(stale) => match timeout(patience.min(STALE_PATIENCE), landed).await {
                 Ok(Some(entry)) if !entry.rcode.is_failure() => entry,
                 _ => {
                     stale.note_failure(Instant::now());
                     stale
                 }
             },
-        }
+        })
     }
 
     /// Fetches the answer into the cache, with nobody waiting. Runs on the forwarding thread.
@@ -81,23 +86,21 @@ impl Lookup {
             }
             return Some(flight.clone());
         }
-        // Twice a route's limit: no single zone can use it up, and many zones cannot add up without bound.
-        if flights.len() >= 2 * self.forwarder.plan.max_concurrent {
-            return None;
-        }
-        let slot = self.route.take_off()?;
+        let client = self.client;
+        let (slot, place) = (self.route.take_off(client)?, self.forwarder.places.take(client)?);
         let (landing, landed) = watch::channel(None);
         let flight = Flight { landed, started: Instant::now(), again: Arc::default() };
         flights.insert((*self.key).clone(), flight.clone());
         let (forwarder, route, key) = (self.forwarder.clone(), self.route.clone(), self.key.clone());
         let again = flight.again.clone();
         tokio::spawn(async move {
-            let (reply, overtime) = fly(&route, pin!(route.ask(&key, &forwarder.plan, &again)), slot).await;
+            let asking = pin!(route.ask(&key, client, &forwarder.plan, &again));
+            let (reply, overtime) = fly(&route, asking, client, slot).await;
             let reply = reply.map(Arc::new);
             let (cache, now) = (&forwarder.cache, Instant::now());
             match (&reply, cache.get(&key, now).filter(|old| !old.rcode.is_failure())) {
-                (Some(entry), None) => cache.put(&key, entry.clone()),
-                (Some(entry), Some(_)) if !entry.rcode.is_failure() => cache.put(&key, entry.clone()),
+                (Some(entry), None) => cache.put(&key, entry.clone(), client, now),
+                (Some(entry), Some(_)) if !entry.rcode.is_failure() => cache.put(&key, entry.clone(), client, now),
                 (_, Some(old)) => old.note_failure(now),
                 (None, None) => {}
             }
@@ -107,24 +110,26 @@ impl Lookup {
                 sleep(LINGER).await;
             }
             forwarder.flights.lock().remove(&*key);
+            drop(place);
         });
         Some(flight)
     }
 }
 
-/// Waits for `asking`, and goes on after its first client has given up if there is a place for that, which it returns.
+/// Waits for `asking`, and goes on when it is late if there is a place for that, which it returns.
 async fn fly(
     route: &Route,
     mut asking: impl Future<Output = Option<Entry>> + Unpin,
-    slot: OwnedSemaphorePermit,
-) -> (Option<Entry>, Option<OwnedSemaphorePermit>) {
-    if let Ok(reply) = timeout(CLIENT_PATIENCE, &mut asking).await {
+    client: IpAddr,
+    slot: Share,
+) -> (Option<Entry>, Option<Share>) {
+    if let Ok(reply) = timeout(REGULAR_TIME, &mut asking).await {
         return (reply, None);
     }
     drop(slot);
-    let (was_down, overtime) = (route.is_down(), route.overtime());
+    let (was_down, overtime) = (route.is_down(), route.overtime(client));
     if overtime.is_some()
-        && let Ok(reply @ Some(_)) = timeout(FLIGHT_TIME - CLIENT_PATIENCE, asking).await
+        && let Ok(reply @ Some(_)) = timeout(FLIGHT_TIME - REGULAR_TIME, asking).await
     {
         return (reply, overtime);
     }

@@ -6,6 +6,7 @@ mod datagram;
 mod edns;
 mod entry;
 mod exchange;
+mod key;
 mod lookup;
 mod pool;
 mod relevant;
@@ -15,20 +16,23 @@ mod upstream;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use portolan_common::config::{DnsCacheConfig, DnsConfig, UpstreamAddress, UpstreamPolicy, UpstreamTransport};
 
 use self::cache::Cache;
-pub use self::cache::Key;
 pub use self::entry::Entry;
+pub use self::key::Key;
 use self::lookup::Flight;
 pub use self::lookup::Lookup;
 pub use self::route::Route;
 use self::upstream::Upstream;
 use crate::Error;
+use crate::fairness::Shares;
 use crate::stats::UpstreamStats;
+use crate::ttl::seconds;
 use crate::wire::name;
 
 /// All that a forwarder is built from. While this stays the same, so do its cache and what it knows of upstreams.
@@ -36,11 +40,23 @@ use crate::wire::name;
 pub struct Plan {
     /// The root is among the zones, unless forwarding is off.
     zones: Vec<(Box<[u8]>, Vec<UpstreamAddress>)>,
+    excepted: Vec<Box<[u8]>>,
     cluster_domain: Box<[u8]>,
     policy: UpstreamPolicy,
     ca_file: Option<PathBuf>,
     cache: DnsCacheConfig,
+    /// The names of its `zones`.
+    cache_zones: Vec<Box<[u8]>>,
     max_concurrent: usize,
+}
+
+/// How the answers for one name are cached.
+struct Caching {
+    is_kept: bool,
+    max_ttl: u32,
+    max_negative_ttl: u32,
+    prefetch: bool,
+    serve_stale: Duration,
 }
 
 impl Plan {
@@ -50,11 +66,27 @@ impl Plan {
         let stubs = config.stub_zones.iter().map(|(zone, upstreams)| (name::of(zone), upstreams.clone()));
         Self {
             zones: stubs.chain([(name::ROOT.into(), default.to_vec())]).filter(|_| config.forward).collect(),
+            excepted: config.forward_except.iter().map(name::of).collect(),
             cluster_domain: name::of(&config.cluster_domain),
             policy: config.upstream_policy,
             ca_file: config.ca_file.clone(),
             cache: config.cache.clone(),
+            cache_zones: config.cache.zones.iter().map(|own| name::of(&own.zone)).collect(),
             max_concurrent: config.max_concurrent.into(),
+        }
+    }
+
+    /// `name` is in lower case.
+    fn caching(&self, name: &[u8]) -> Caching {
+        let holding =
+            self.cache_zones.iter().zip(&self.cache.zones).filter(|(zone, _)| name::below(name, zone).is_some());
+        let (all, own) = (&self.cache, holding.max_by_key(|(zone, _)| zone.len()).map(|(_, own)| own));
+        Caching {
+            is_kept: own.and_then(|own| own.enabled).unwrap_or(true),
+            max_ttl: seconds(own.and_then(|own| own.max_ttl).unwrap_or(all.max_ttl)),
+            max_negative_ttl: seconds(own.and_then(|own| own.max_denial_ttl).unwrap_or(all.max_denial_ttl)),
+            prefetch: own.and_then(|own| own.prefetch).unwrap_or(all.prefetch),
+            serve_stale: own.and_then(|own| own.serve_stale).unwrap_or(all.serve_stale).0,
         }
     }
 
@@ -72,6 +104,8 @@ pub struct Forwarder {
     stubs: HashMap<Box<[u8]>, Arc<Route>>,
     /// The questions that upstreams are working on.
     flights: Mutex<HashMap<Key, Flight>>,
+    /// Twice a route's limit: no single zone can use it up, and many zones cannot add up without bound.
+    places: Arc<Shares>,
 }
 
 impl Forwarder {
@@ -87,7 +121,9 @@ impl Forwarder {
             stubs.insert(zone.clone(), Arc::new(route));
         }
         let default = stubs.remove(name::ROOT);
-        Ok(Self { cache: Cache::new(&plan.cache), plan, default, stubs, flights: Mutex::default() })
+        let (cache, places) =
+            (Cache::new(usize::from(plan.cache.size_mib) << 20), Shares::new(2 * plan.max_concurrent));
+        Ok(Self { cache, plan, default, stubs, flights: Mutex::default(), places })
     }
 
     /// `None` if forwarding is off.
@@ -98,6 +134,11 @@ impl Forwarder {
     /// The longest stub zone that holds `name`.
     pub fn stub_for(&self, name: &[u8]) -> Option<&Arc<Route>> {
         if self.stubs.is_empty() { None } else { name::ancestry(name).find_map(|zone| self.stubs.get(zone)) }
+    }
+
+    /// Whether `name` is in a zone that is not forwarded, inside that of its route.
+    pub fn excepts(&self, name: &[u8], route: &Route) -> bool {
+        self.plan.excepted.iter().any(|zone| zone.len() >= route.zone.len() && name::below(name, zone).is_some())
     }
 
     pub fn stub_zones(&self) -> impl Iterator<Item = &[u8]> {

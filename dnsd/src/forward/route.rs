@@ -1,5 +1,6 @@
 //! The upstreams of one zone: which to ask, when to ask the next, and how much may wait for them.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,13 +8,14 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use portolan_common::config::UpstreamPolicy;
 use rand::seq::SliceRandom;
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::edns::Attempt;
 use super::lookup::FLIGHT_TIME;
 use super::upstream::Upstream;
 use super::{Entry, Key, Plan};
+use crate::fairness::{Share, Shares};
 use crate::stats::Health;
 
 /// How long an upstream may take before the next is asked as well.
@@ -24,21 +26,22 @@ const SEQUENTIAL_PATIENCE: Duration = Duration::from_millis(800);
 const MAX_OPEN_ATTEMPTS: usize = 3;
 /// More questions in flight than a node has while its upstreams are well.
 const CROWD: usize = 256;
+/// A client with no more questions in flight than this is no part of a crowd.
+const FEW: usize = 16;
 /// Queries that may wait, for each question that may be in flight.
 const QUEUE_FACTOR: usize = 2;
-/// Questions in flight while every upstream is down. More would only hold memory until their deadline.
+/// One client's questions in flight while every upstream is down. More would only hold memory until their deadline.
 const MAX_FLIGHTS_WHILE_DOWN: usize = 64;
-/// One in so many places for questions in flight has a twin, for a question whose first client has given up.
+/// One in so many places for questions in flight has a twin, for a question that is late.
 const OVERTIME_SHARE: usize = 4;
 
 pub struct Route {
     pub zone: Box<[u8]>,
     pub(super) upstreams: Vec<Arc<Upstream>>,
     policy: UpstreamPolicy,
-    max_flights: usize,
-    flights: Arc<Semaphore>,
-    queue: Arc<Semaphore>,
-    overtime: Arc<Semaphore>,
+    flights: Arc<Shares>,
+    queue: Arc<Shares>,
+    overtime: Arc<Shares>,
 }
 
 impl Route {
@@ -49,45 +52,37 @@ impl Route {
         max_flights: usize,
     ) -> Self {
         let sizes = [max_flights, QUEUE_FACTOR * max_flights, max_flights.div_ceil(OVERTIME_SHARE)];
-        let [flights, queue, overtime] = sizes.map(|size| Arc::new(Semaphore::new(size)));
-        Self { zone, upstreams, policy, max_flights, flights, queue, overtime }
+        let [flights, queue, overtime] = sizes.map(Shares::new);
+        Self { zone, upstreams, policy, flights, queue, overtime }
     }
 
     pub fn is_down(&self) -> bool {
         self.upstreams.iter().all(|upstream| upstream.health() >= Health::Down)
     }
 
-    /// A place for one more query to wait in. Takes no lock.
-    pub(super) fn queue_up(&self) -> Option<OwnedSemaphorePermit> {
+    /// A place for one more query to wait in.
+    pub(super) fn queue_up(&self, client: IpAddr) -> Option<Share> {
         // With nothing to hope for, a flood is turned away here, before it costs the forwarding thread anything.
-        if self.is_down() && !self.has_room() {
-            return None;
-        }
-        self.queue.clone().try_acquire_owned().ok()
+        self.has_hope_for(client).then(|| self.queue.take(client))?
     }
 
     /// A place for one more question in flight.
-    pub(super) fn take_off(&self) -> Option<OwnedSemaphorePermit> {
-        self.has_room().then(|| self.flights.clone().try_acquire_owned().ok())?
+    pub(super) fn take_off(&self, client: IpAddr) -> Option<Share> {
+        self.has_hope_for(client).then(|| self.flights.take(client))?
     }
 
     /// A place for a question that is late, so that names which never resolve keep no others out for longer.
-    pub(super) fn overtime(&self) -> Option<OwnedSemaphorePermit> {
-        self.overtime.clone().try_acquire_owned().ok()
+    pub(super) fn overtime(&self, client: IpAddr) -> Option<Share> {
+        self.overtime.take(client)
     }
 
-    fn has_room(&self) -> bool {
-        let limit = if self.is_down() { self.max_flights.min(MAX_FLIGHTS_WHILE_DOWN) } else { self.max_flights };
-        self.in_flight() < limit
-    }
-
-    fn in_flight(&self) -> usize {
-        self.max_flights - self.flights.available_permits()
+    fn has_hope_for(&self, client: IpAddr) -> bool {
+        !self.is_down() || self.flights.held_by(client) < MAX_FLIGHTS_WHILE_DOWN
     }
 
     /// The first real answer from any upstream, or else the last error that one gave. `None` if none can be reached.
     /// The caller limits the time. When `again` tells of a client's second try, one last query is sent.
-    pub(super) async fn ask(&self, key: &Key, plan: &Plan, again: &Notify) -> Option<Entry> {
+    pub(super) async fn ask(&self, key: &Key, client: IpAddr, plan: &Plan, again: &Notify) -> Option<Entry> {
         let order = self.order();
         let patience = if self.policy == UpstreamPolicy::Random { PATIENCE } else { SEQUENTIAL_PATIENCE };
         let mut untried = order.iter().copied();
@@ -96,8 +91,8 @@ impl Route {
         let (mut last, mut may_ask_again) = (None, true);
         let (mut open, mut awaited, mut error) = (FuturesUnordered::new(), None, None);
         loop {
-            // In a flood each question holds one socket at a time, and is not repeated.
-            let is_crowded = self.in_flight() > CROWD;
+            // Each question of a flood holds one socket at a time, and is not repeated.
+            let is_crowded = self.flights.in_use() > CROWD && self.flights.held_by(client) > FEW;
             let next = (untried.next().map(|upstream| (upstream, Attempt::First)))
                 .or_else(|| repeat.take().filter(|_| !is_crowded).map(|upstream| (upstream, Attempt::Repeat)))
                 .or_else(|| last.take().filter(|_| !is_crowded).map(|upstream| (upstream, Attempt::Last)));

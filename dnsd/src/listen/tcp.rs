@@ -16,6 +16,7 @@ use super::connections::{Connections, Seat};
 use crate::access::Client;
 use crate::answer::Waited;
 use crate::engine::{Engine, Unfinished};
+use crate::fairness::Limit;
 use crate::wire::{MAX_QUERY, framing};
 use crate::{Audience, Transport};
 
@@ -42,8 +43,11 @@ pub async fn serve(engine: Arc<Engine>, connections: Arc<Connections>, listener:
             counters.turned_away(address.ip());
             continue;
         }
-        connections.make_room(settings.max_tcp_connections, || counters.tcp_evictions.add());
-        let (seat, evicted) = connections.seat();
+        connections.make_room(settings.max_tcp_connections, |client| {
+            counters.tcp_evictions.add();
+            engine.held_back.note(client, Limit::Connections, Instant::now());
+        });
+        let (seat, evicted) = connections.seat(address.ip().to_canonical());
         let conversation = converse(
             engine.clone(),
             stream,

@@ -13,7 +13,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 use super::batch::{self, Batch, Envelope};
 use super::slice;
 use crate::access::Client;
-use crate::answer::{Context, Need, Step, Waited};
+use crate::answer::{Need, Step, Waited};
 use crate::engine::Engine;
 use crate::liveness::{Liveness, Pulse};
 use crate::wire::Shuffler;
@@ -98,7 +98,8 @@ impl Worker {
             let now = Instant::now();
             pulse.busy(now);
             let (settings, view) = (self.engine.settings.load(), self.engine.view.load());
-            let context = Context { settings: &settings, view: &view, counters, held: &self.engine.held, now };
+            let beside = self.engine.beside.load();
+            let context = self.engine.context((&settings, &view, &beside), counters, now);
             for index in 0..count {
                 batch.answer(index, |packet, envelope, out| {
                     let client =

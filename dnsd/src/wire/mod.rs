@@ -6,11 +6,13 @@ pub mod name;
 mod query;
 mod reply;
 mod shuffler;
+mod translation;
 
 pub use name::Name;
 pub use query::{Malformed, Query, Unreadable};
 pub use reply::{Reply, Section};
 pub use shuffler::Shuffler;
+pub use translation::Translation;
 
 pub const HEADER_LEN: usize = 12;
 /// Far above the longest question with its options and padding.

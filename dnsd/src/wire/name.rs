@@ -133,6 +133,10 @@ pub fn below<'a>(name: &'a [u8], zone: &[u8]) -> Option<&'a [u8]> {
     ancestry(name).any(|ancestor| ancestor.len() == zone.len()).then_some(front)
 }
 
+pub fn is_in_any(name: &[u8], zones: &[Box<[u8]>]) -> bool {
+    zones.iter().any(|zone| below(name, zone).is_some())
+}
+
 /// Prints a name with its final dot, and with escapes for whatever could mislead a reader.
 pub struct Text<'a>(pub &'a [u8]);
 

@@ -3,7 +3,10 @@
 use std::net::IpAddr;
 
 use super::name::{self, POINTER};
-use super::{CLASS_IN, HEADER_LEN, Malformed, OPT_LEN, Query, Rcode, Shuffler, Transport, Type, flag, opt_record};
+use super::{
+    CLASS_IN, HEADER_LEN, Malformed, Name, OPT_LEN, Query, Rcode, Shuffler, Translation, Transport, Type, flag,
+    opt_record, u16_at,
+};
 
 const MIN_UDP_SIZE: u16 = 512;
 /// How many names later ones may point at.
@@ -20,6 +23,8 @@ pub enum Section {
 
 pub struct Reply<'a> {
     query: &'a Query<'a>,
+    kind: Type,
+    translation: Option<Translation>,
     buffer: &'a mut [u8],
     at: usize,
     /// Where records must end, to leave room for OPT.
@@ -32,6 +37,15 @@ pub struct Reply<'a> {
     target_count: usize,
 }
 
+/// How far a reply had been written.
+#[derive(Clone, Copy)]
+pub struct Mark {
+    at: usize,
+    target_count: usize,
+    counts: [u16; 3],
+    flags: u16,
+}
+
 impl<'a> Reply<'a> {
     /// Writes the question. `buffer` must hold the largest reply for the transport.
     pub fn new(query: &'a Query<'a>, transport: Transport, max_udp_size: u16, buffer: &'a mut [u8]) -> Self {
@@ -42,6 +56,8 @@ impl<'a> Reply<'a> {
         };
         let mut reply = Self {
             query,
+            kind: query.kind,
+            translation: None,
             limit: usize::from(size).min(buffer.len()) - if query.edns.is_some() { OPT_LEN } else { 0 },
             buffer,
             at: HEADER_LEN,
@@ -64,9 +80,27 @@ impl<'a> Reply<'a> {
         HEADER_LEN + OPT_LEN
     }
 
-    /// The type that was asked for.
+    /// The type that is being looked for. It starts as the one that was asked for.
     pub fn kind(&self) -> Type {
-        self.query.kind
+        self.kind
+    }
+
+    pub fn look_for(&mut self, kind: Type, translation: Option<Translation>) {
+        (self.kind, self.translation) = (kind, translation);
+    }
+
+    /// The TTL of the first such record in the reply.
+    pub fn ttl_of(&self, section: Section, kind: Type) -> Option<u32> {
+        let (written, mut at) = (&self.buffer[..self.at], HEADER_LEN + self.query.name.len() + 4);
+        let earlier: u16 = self.counts[..section as usize].iter().sum();
+        for index in 0..earlier + self.counts[section as usize] {
+            let fields = Name::read(written, at)?.1;
+            if index >= earlier && u16_at(written, fields)? == kind.0 {
+                return Some(u32::from_be_bytes(*written.get(fields + 4..)?.first_chunk()?));
+            }
+            at = fields + 10 + usize::from(u16_at(written, fields + 8)?);
+        }
+        None
     }
 
     pub fn answers(&self) -> u16 {
@@ -81,6 +115,19 @@ impl<'a> Reply<'a> {
         self.flags |= flag;
     }
 
+    pub fn unset(&mut self, flag: u16) {
+        self.flags &= !flag;
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark { at: self.at, target_count: self.target_count, counts: self.counts, flags: self.flags }
+    }
+
+    /// Takes back the records and flags that came after the mark.
+    pub fn rewind(&mut self, mark: Mark) {
+        (self.at, self.target_count, self.counts, self.flags) = (mark.at, mark.target_count, mark.counts, mark.flags);
+    }
+
     /// Takes back all records and flags.
     pub fn clear(&mut self) {
         (self.at, self.counts, self.flags, self.target_count) = (HEADER_LEN, [0; 3], 0, 0);
@@ -93,7 +140,12 @@ impl<'a> Reply<'a> {
             return;
         }
         let before = (self.at, self.target_count);
-        if self.try_record(owner, kind, ttl, data).is_some() {
+        let written = match self.translation.as_ref().filter(|_| section == Section::Answer) {
+            Some(&it) if kind == Type::A => self.try_record(owner, Type::AAAA, ttl.min(it.max_ttl), &it.embed(data)),
+            Some(_) if kind == Type::RRSIG => return,
+            _ => self.try_record(owner, kind, ttl, data),
+        };
+        if written.is_some() {
             self.counts[section as usize] += 1;
         } else {
             (self.at, self.target_count) = before;
@@ -163,13 +215,13 @@ impl<'a> Reply<'a> {
 
     /// Adds records that a client can do without: all of them, or none and no truncation. Says whether they fit.
     pub fn optional(&mut self, add: impl FnOnce(&mut Self)) -> bool {
-        let before = (self.at, self.target_count, self.counts, self.flags);
+        let before = self.mark();
         if !self.is_truncated() {
             add(self);
         }
         let fit = !self.is_truncated();
         if !fit {
-            (self.at, self.target_count, self.counts, self.flags) = before;
+            self.rewind(before);
         }
         fit
     }

@@ -10,10 +10,10 @@ use portolan_dnsd::{Offline, Transport};
 use crate::oracle::Oracle;
 
 /// A negative answer with the zone's SOA.
-const NODATA: &str = "NODATA SOA";
-const NXDOMAIN: &str = "NXDOMAIN SOA";
+pub const NODATA: &str = "NODATA SOA";
+pub const NXDOMAIN: &str = "NXDOMAIN SOA";
 /// There is no upstream here, so this is what becomes of a name that is forwarded.
-const FORWARDED: &str = "SERVFAIL";
+pub const FORWARDED: &str = "SERVFAIL";
 
 fn question(text: &str) -> Query {
     let (name, kind) = text.split_once(' ').unwrap();
@@ -39,13 +39,13 @@ fn describe(reply: &Message) -> String {
 }
 
 #[track_caller]
-fn check(mut oracle: Oracle, table: &[(&str, &str)]) {
+pub fn check(mut oracle: Oracle, table: &[(&str, &str)]) {
     for (asked, expected) in table {
         assert_eq!(describe(&oracle.ask(question(asked), None)), *expected, "{asked}");
     }
 }
 
-fn configured(yaml: &str) -> Oracle {
+pub fn configured(yaml: &str) -> Oracle {
     Oracle { server: Offline::new(&Config::parse(yaml).unwrap()).unwrap(), ..Oracle::new() }
 }
 

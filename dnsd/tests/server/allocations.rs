@@ -8,11 +8,12 @@ use hickory_proto::op::Edns;
 use hickory_proto::rr::RecordType;
 use hickory_proto::rr::rdata::opt::EdnsOption;
 use portolan_common::cache::{SharedView, View};
+use portolan_common::model::Watched;
 use portolan_common::source::Manifest;
 use serde_json::json;
 
 use crate::cache::negative_answer;
-use crate::fixture::{Fixture, WEB, query, receive};
+use crate::fixture::{Fixture, WEB, own_pod, query, receive};
 use crate::upstream::{Upstream, answer};
 
 /// Other tests run servers too. This one's threads are told apart by a timer slack that they inherit from it.
@@ -65,14 +66,16 @@ fn cluster_with_big(endpoints: u16) -> View {
 }
 
 #[test]
-fn usual_and_negative_answers_and_cache_hits_allocate_nothing() {
+fn usual_and_negative_answers_cache_hits_and_searches_allocate_nothing() {
     let is_found = |query: &hickory_proto::op::Message| query.queries[0].name.num_labels() == 2;
     let upstream = Upstream::start(move |query| {
         vec![if is_found(query) { answer(query, 1..4, 60) } else { negative_answer(query) }]
     });
     // SAFETY: this takes a number, and touches no memory.
     unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, MARK as libc::c_ulong) };
-    let dns = Fixture::with_view(json!({"upstreams": [upstream.address]}), SharedView::new(cluster_with_big(5000)));
+    let settings = json!({"upstreams": [upstream.address], "autopath": true, "nodeSearch": ["corp.test"]});
+    let dns = Fixture::with_view(settings, SharedView::new(cluster_with_big(5000)));
+    dns.server.set_pods(Watched::current([own_pod().into()].into_iter().collect()));
     let ask_all = || {
         // Whatever gathers or sorts the endpoints of a large Service for each query needs memory for that.
         for front in ["big", "_peer._tcp.big", "big-4711.big"] {
@@ -83,6 +86,7 @@ fn usual_and_negative_answers_and_cache_hits_allocate_nothing() {
                 assert_eq!(receive(&dns.send(&query)).answers.is_empty(), is_port);
             }
         }
+        assert_eq!(dns.ask("a.test.shop.svc.cluster.local").answers.len(), 4);
         let below = ["zoo", "zoo-0.zoo", "10-244-1-3.zoo", "alias", "db", "x", "web.shop"];
         let below = below.map(|front| format!("{front}.shop.svc.cluster.local"));
         for name in

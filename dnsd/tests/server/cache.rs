@@ -109,3 +109,14 @@ fn only_the_additional_records_that_the_answer_names_pass_and_none_outlives_its_
     assert_eq!(records, ["a.test. 30", "test. 30", "ns.test. 0"]);
     assert_eq!((hosts(&dns.ask("a.test")), dns.replies_from(Source::Cache)), (vec![1], 1));
 }
+
+#[test]
+fn the_longest_zone_with_settings_of_its_own_says_how_a_name_is_cached() {
+    let zones = json!([{"zone": "brief.test", "maxTtl": "7s"}, {"zone": "off.brief.test", "enabled": false}]);
+    let upstream = Upstream::answering(1, 900);
+    let dns = Fixture::start(json!({"upstreams": [upstream.address], "cache": {"zones": zones}}));
+    let names = ["a.test", "a.Brief.test", "a.off.brief.test"];
+    assert_eq!(names.map(|name| dns.ask(name).answers[0].ttl), [30, 7, 30]);
+    names.iter().for_each(|name| drop(dns.ask(name)));
+    assert_eq!((dns.replies_from(Source::Cache), upstream.asked().len()), (2, 4));
+}

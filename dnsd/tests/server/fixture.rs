@@ -8,6 +8,7 @@ use hickory_proto::op::{Message, Query};
 use hickory_proto::rr::{Name, RecordType};
 use portolan_common::cache::{SharedView, View};
 use portolan_common::config::Config;
+use portolan_common::model::Pod;
 use portolan_common::source::Manifest;
 use portolan_dnsd::{Audience, Server, Serving, Sockets, Source};
 use serde_json::{Value, json};
@@ -29,6 +30,19 @@ pub fn cluster() -> View {
 pub fn config(mut dns: Value) -> Config {
     dns["resolvConf"] = "/dev/null".into();
     Config::parse(&json!({"dns": dns}).to_string()).unwrap()
+}
+
+/// The pod that the clients here are, to a server that is told of it.
+pub fn own_pod() -> Pod {
+    Pod {
+        namespace: "shop".into(),
+        name: "client".into(),
+        addresses: [[127, 0, 0, 1].into()].into_iter().collect(),
+        started: None,
+        is_on_host_network: false,
+        is_terminating: false,
+        searches_as_usual: true,
+    }
 }
 
 /// A free port on loopback, for both protocols.

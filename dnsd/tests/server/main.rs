@@ -3,6 +3,8 @@
 
 mod allocations;
 mod cache;
+mod fairness;
+mod files;
 mod fixture;
 mod forwarding;
 mod listeners;

@@ -45,7 +45,7 @@ fn the_second_try_gets_an_answer_that_was_too_slow_for_the_first() {
     thread::scope(|scope| {
         for (waits, ttl) in waits_and_ttls {
             scope.spawn(move || {
-                let upstream = Upstream::answering(1, ttl).delayed(Duration::from_millis(3400));
+                let upstream = Upstream::answering(1, ttl).delayed(Duration::from_millis(4900));
                 let dns = Fixture::start(json!({"upstreams": [upstream.address]}));
                 assert_eq!(dns.ask("a.test").response_code, ResponseCode::ServFail);
                 wait_until("the answer", || !waits || dns.server.stats().upstreams[0].replies > 0);

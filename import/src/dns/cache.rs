@@ -1,6 +1,8 @@
 //! The `cache` plugin. It also sets the TTLs that clients see from the plugins behind it.
 
-use portolan_common::config::{DnsCacheConfig, Period};
+use std::collections::BTreeMap;
+
+use portolan_common::config::{DnsCacheConfig, Period, ZoneCacheConfig};
 
 use super::server::Server;
 use super::zone::Zone;
@@ -30,6 +32,32 @@ struct Limits {
     capacity: u64,
     max_ttl: u64,
     min_ttl: u64,
+}
+
+/// What the blocks that forward ask for.
+#[derive(Default)]
+pub struct Caching {
+    zones: BTreeMap<Zone, Policy>,
+    /// That of the first block, for names that no block has.
+    first: Option<Policy>,
+    size_mib: u16,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Policy {
+    enabled: bool,
+    max_ttl: Period,
+    max_denial_ttl: Period,
+    prefetch: bool,
+    serve_stale: Period,
+}
+
+impl Policy {
+    fn without_cache() -> Self {
+        let DnsCacheConfig { prefetch, serve_stale, .. } = DnsCacheConfig::default();
+        let uncut = Period::seconds(WEEK);
+        Self { enabled: false, max_ttl: uncut, max_denial_ttl: uncut, prefetch, serve_stale }
+    }
 }
 
 impl<'a> Cache<'a> {
@@ -107,54 +135,85 @@ impl Plugin<'_> {
         }
     }
 
-    fn settings(&self) -> DnsCacheConfig {
-        let mut config = DnsCacheConfig {
+    fn policy(&self) -> Policy {
+        Policy {
+            enabled: true,
             max_ttl: Period::seconds(self.success.max_ttl.min(WEEK)),
             max_denial_ttl: Period::seconds(self.denial.max_ttl.min(WEEK)),
             prefetch: self.prefetch,
             serve_stale: self.serve_stale,
-            ..DnsCacheConfig::default()
-        };
-        // The usual capacity is for a whole cluster. Ours is for one node.
+        }
+    }
+
+    /// The usual capacity is for a whole cluster. Ours is for one node.
+    fn size_mib(&self) -> u16 {
         let answers = self.success.capacity.max(self.denial.capacity);
-        config.size_mib = answers.div_ceil(ANSWERS_PER_MIB).clamp(config.size_mib.into(), 1024) as u16;
-        config
+        answers.div_ceil(ANSWERS_PER_MIB).clamp(DnsCacheConfig::default().size_mib.into(), 1024) as u16
     }
 }
 
 impl Dns<'_> {
     /// Our cache holds only what is forwarded, so only a block that `forwards` has a say in it.
     pub(super) fn cache(&mut self, server: &Server, cache: &Cache, forwards: bool) {
-        let Some(plugin) = &cache.0 else {
-            if forwards {
-                let uncut = Period::seconds(WEEK);
-                let none =
-                    DnsCacheConfig { size_mib: 0, max_ttl: uncut, max_denial_ttl: uncut, ..DnsCacheConfig::default() };
-                self.settle(&server.line.setting, "cache", none, |config| &mut config.dns.cache);
-            }
-            return;
-        };
         if !forwards {
-            return self.draft.unneeded(&plugin.line.setting, "only answers from outside the cluster are cached");
+            let reason = "only answers from outside the cluster are cached";
+            return cache.0.iter().for_each(|plugin| self.draft.unneeded(&plugin.line.setting, reason));
         }
-        if !server.zones.iter().all(|zone| plugin.zones.contains(zone)) {
-            self.draft.changed(&plugin.line.setting, "the cache is for all external names");
+        let mut own: BTreeMap<_, _> = server.zones.iter().map(|zone| (zone.clone(), Policy::without_cache())).collect();
+        if let Some(plugin) = &cache.0 {
+            own.extend(plugin.zones.iter().map(|zone| (zone.clone(), plugin.policy())));
+            self.caching.size_mib = self.caching.size_mib.max(plugin.size_mib());
+            plugin.line.block().iter().for_each(|option| self.disable(server, option, &mut own));
         }
-        let mut settings = plugin.settings();
-        let cluster = self.cluster_domain();
-        for option in plugin.line.block() {
-            let ["disable", kind @ ("success" | "denial"), ref zones @ ..] = option.words()[..] else { continue };
-            if zones.is_empty() || zones == ["."] {
-                *(if kind == "success" { &mut settings.max_ttl } else { &mut settings.max_denial_ttl }) =
-                    Period::default();
-                self.draft
-                    .changed(&option.setting, "such answers get a TTL of 0, so that clients do not keep them either");
-            } else if zones.iter().all(|zone| Zone::named(zone).is_ok_and(|zone| cluster.holds(&zone))) {
-                self.draft.unneeded(&option.setting, "cluster answers are never cached");
-            } else {
-                self.draft.lost(&option.setting, "the cache is for all external names");
+        self.caching.first.get_or_insert(own[&server.zones[0]]);
+        // The cluster's own Corefile comes first, and wins.
+        for (zone, policy) in own {
+            if *self.caching.zones.entry(zone).or_insert(policy) != policy {
+                let setting = cache.0.as_ref().map_or(&server.line.setting, |plugin| &plugin.line.setting);
+                self.draft.changed(setting, "these names are cached as the first Corefile says");
             }
         }
-        self.settle(&plugin.line.setting, "cache", settings, |config| &mut config.dns.cache);
     }
+
+    fn disable(&mut self, server: &Server, option: &Line, policies: &mut BTreeMap<Zone, Policy>) {
+        let ["disable", kind @ ("success" | "denial"), ref words @ ..] = option.words()[..] else { return };
+        for zone in server.zones_of(option, words, self.draft) {
+            if self.cluster_domain().holds(&zone) {
+                self.draft.unneeded(&option.setting, "cluster answers are never cached");
+                continue;
+            }
+            policies.extend(nearest(policies, |outer| outer.holds(&zone)).map(|policy| (zone.clone(), policy)));
+            for (_, policy) in policies.iter_mut().filter(|(inner, policy)| zone.holds(inner) && policy.enabled) {
+                *(if kind == "success" { &mut policy.max_ttl } else { &mut policy.max_denial_ttl }) = Period::default();
+            }
+            self.draft.changed(&option.setting, "such answers get a TTL of 0, so that clients do not keep them either");
+        }
+    }
+
+    /// A zone is listed if it differs from the one around it.
+    pub(super) fn finish_cache(&mut self) {
+        let Caching { zones, first, size_mib } = std::mem::take(&mut self.caching);
+        let Some(all) = zones.get(&Zone::root()).copied().or(first) else { return };
+        let around = |zone: &Zone| nearest(&zones, |outer| outer.holds(zone) && outer != zone).unwrap_or(all);
+        let differs = |(zone, policy): &(&Zone, &Policy)| {
+            size_mib > 0 && if zone.is_root() { !policy.enabled } else { **policy != around(zone) }
+        };
+        let listed = |(zone, own): (&Zone, &Policy)| ZoneCacheConfig {
+            zone: zone.domain(),
+            enabled: Some(false).filter(|_| !own.enabled),
+            max_ttl: Some(own.max_ttl).filter(|it| *it != all.max_ttl),
+            max_denial_ttl: Some(own.max_denial_ttl).filter(|it| *it != all.max_denial_ttl),
+            prefetch: Some(own.prefetch).filter(|it| own.enabled && *it != all.prefetch),
+            serve_stale: Some(own.serve_stale).filter(|it| own.enabled && *it != all.serve_stale),
+        };
+        let zones = zones.iter().filter(differs).map(listed).collect();
+        let Policy { max_ttl, max_denial_ttl, prefetch, serve_stale, .. } = all;
+        self.draft.config.dns.cache =
+            DnsCacheConfig { size_mib, max_ttl, max_denial_ttl, prefetch, serve_stale, zones };
+    }
+}
+
+/// That of the longest zone that is `wanted`.
+fn nearest(policies: &BTreeMap<Zone, Policy>, wanted: impl Fn(&Zone) -> bool) -> Option<Policy> {
+    policies.iter().filter(|(zone, _)| wanted(zone)).max_by_key(|(zone, _)| zone.depth()).map(|(_, policy)| *policy)
 }

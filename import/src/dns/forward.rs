@@ -9,7 +9,7 @@ use super::upstreams::{RESOLV_CONF, Transport, upstream};
 use super::zone::{REVERSE, Zone};
 use super::{Dns, number, unknown_options};
 use crate::corefile::Line;
-use crate::note::Error;
+use crate::note::{Error, Setting};
 
 fn lines<'a>(server: &Server<'a>) -> impl Iterator<Item = &'a Line> {
     server.plugins("forward").chain(server.plugins("proxy"))
@@ -21,22 +21,30 @@ impl Dns<'_> {
         let mut forwards = false;
         // The first line that covers a name gets it.
         let mut covered: Vec<Zone> = Vec::new();
+        // The zones that lines have excepted, and that no later one has taken.
+        let mut holes: Vec<(Zone, Setting)> = Vec::new();
         for line in lines(server) {
             let [from, ref targets @ ..] = line.arguments()[..] else {
                 self.draft.lost(&line.setting, "expected a zone and its upstreams");
                 continue;
             };
             let mut zones = server.zones_of(line, &[from], self.draft);
-            let has_exceptions = line.block().iter().any(|option| option.name() == "except");
+            let excepted = self.exceptions(server, line, &zones);
+            let takes = |hole: &Zone| {
+                zones.iter().any(|zone| zone.holds(hole)) && !excepted.iter().any(|(zone, _)| zone.holds(hole))
+            };
+            let filled: Vec<_> = holes.extract_if(.., |(hole, _)| takes(hole)).map(|(hole, _)| hole).collect();
             zones.retain(|zone| {
-                let obstacle = self.obstacle(server, zone, &covered);
-                obstacle
-                    .inspect(|obstacle| {
-                        self.draft.unneeded(&line.setting, format!("it had no effect on {zone}: {obstacle}"))
-                    })
-                    .is_none()
+                let is_open = holes.iter().any(|(hole, _)| hole.holds(zone));
+                let obstacle = self.obstacle(server, zone, if is_open { &[] } else { &covered });
+                if let Some(obstacle) = obstacle.filter(|_| filled.is_empty()) {
+                    self.draft.unneeded(&line.setting, format!("it had no effect on {zone}: {obstacle}"));
+                }
+                obstacle.is_none()
             });
-            covered.extend(zones.iter().filter(|_| !has_exceptions).cloned());
+            zones.extend(filled);
+            covered.extend(zones.iter().cloned());
+            holes.extend(excepted.into_iter().filter(|(hole, _)| zones.iter().any(|zone| zone.holds(hole))));
             if node_local.is_some_and(|node_local| node_local.is_cluster_dns(targets)) {
                 self.draft.unneeded(&line.setting, "Portolan answers in the place of the cluster's DNS");
                 continue;
@@ -65,14 +73,33 @@ impl Dns<'_> {
                 self.route(&line.setting, zone, &target);
             }
         }
+        self.excepted.extend(holes);
         let is_answered = |zone: &Zone| {
             covered.iter().any(|outer| outer.holds(zone))
+                || self.own_zones.iter().any(|own| own.zone == *zone && !own.falls_through)
                 || (server.has("kubernetes") && self.cluster_zones.contains(zone))
         };
         if !server.is_root() && !server.zones.iter().all(is_answered) {
             self.draft.changed(&server.line.setting, "names that this block does not answer are forwarded like others");
         }
         Ok(forwards)
+    }
+
+    /// The zones inside `zones` that the line leaves to later ones.
+    fn exceptions(&mut self, server: &Server, line: &Line, zones: &[Zone]) -> Vec<(Zone, Setting)> {
+        let mut all = Vec::new();
+        for option in line.block().iter().filter(|option| option.name() == "except" && !option.arguments().is_empty()) {
+            for zone in server.zones_of(option, &option.arguments(), self.draft) {
+                if self.cluster_domain().holds(&zone) {
+                    self.draft.unneeded(&option.setting, format!("cluster names such as {zone} are never forwarded"));
+                } else if zones.iter().any(|outer| outer.holds(&zone) && *outer != zone) {
+                    all.push((zone, option.setting.clone()));
+                } else {
+                    self.draft.lost(&option.setting, format!("{zone} is not inside the zone that is forwarded"));
+                }
+            }
+        }
+        all
     }
 
     /// For us the longest zone decides between the cluster and a stub zone, and the cluster wins a tie.
@@ -142,9 +169,7 @@ impl Dns<'_> {
                 ["health_check" | "max_fails" | "expire" | "fail_timeout", ..] => {
                     self.draft.changed(setting, "upstreams are checked, and connections closed, by fixed rules");
                 }
-                ["except", ..] => self
-                    .draft
-                    .lost(setting, "these names are forwarded too. Deny them in dns.answers, or give them a stub zone"),
+                ["except", ..] => {}
                 _ => unknown_options([option], self.draft),
             }
         }

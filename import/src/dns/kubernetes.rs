@@ -30,9 +30,28 @@ impl Dns<'_> {
         }
     }
 
+    pub(super) fn autopath(&mut self, server: &Server, line: &Line) {
+        let [ref zones @ .., source] = line.arguments()[..] else {
+            return self.draft.lost(&line.setting, "expected @kubernetes");
+        };
+        let cluster = self.cluster_domain();
+        if !server.zones_of(line, zones, self.draft).iter().any(|zone| zone.holds(&cluster)) {
+            return self.draft.lost(&line.setting, format!("only searches that start in {cluster} are shortened"));
+        }
+        self.draft.config.dns.autopath = true;
+        let reason = match source {
+            "@kubernetes" => "names of one label, and pods with their own search list, are left to the client",
+            _ => "the search list is the one that the kubelet gives to each pod, and not this one",
+        };
+        self.draft.changed(&line.setting, reason);
+    }
+
     fn kubernetes(&mut self, server: &Server, line: &Line, cache: &Cache) {
-        let zones = server.zones_of(line, &line.arguments(), self.draft);
+        let mut zones = server.zones_of(line, &line.arguments(), self.draft);
         self.cluster_zones.extend(zones.iter().cloned());
+        let multicluster = || line.block().iter().filter(|option| option.name() == "multicluster");
+        let imported: Vec<_> = multicluster().flat_map(Line::arguments).flat_map(Zone::named).collect();
+        zones.retain(|zone| !imported.contains(zone));
         let (reverse, domains): (Vec<_>, Vec<_>) = zones.into_iter().partition(Zone::is_reverse);
         if let Some(first) = domains.first().filter(|_| !self.settled.contains_key("clusterDomain")) {
             self.settle(&line.setting, "clusterDomain", first.domain(), |config| &mut config.dns.cluster_domain);
@@ -40,6 +59,7 @@ impl Dns<'_> {
         let cluster = self.cluster_domain();
 
         let (mut ttl, mut pod_names, mut passes_reverse) = (DEFAULT_TTL, false, false);
+        let (mut verifies, mut endpoint_pod_names, mut ignores_empty) = (false, false, false);
         for option in line.block() {
             let setting = &option.setting;
             match option.words()[..] {
@@ -47,12 +67,12 @@ impl Dns<'_> {
                 ["pods", "disabled"] => pod_names = false,
                 ["pods", "insecure"] => pod_names = true,
                 ["pods", "verified"] => {
-                    pod_names = true;
-                    self.draft.changed(
-                        setting,
-                        "a pod's name resolves whether or not the pod exists, as under `pods insecure`",
-                    );
+                    (pod_names, verifies) = (true, true);
+                    self.draft.changed(setting, "a pod on another node is known only while it is a ready endpoint");
                 }
+                ["endpoint_pod_names"] => endpoint_pod_names = true,
+                ["ignore", "empty_service"] => ignores_empty = true,
+                ["multicluster", ..] => self.multicluster(server, option),
                 ["fallthrough", ref words @ ..] => {
                     let passed = if words.is_empty() {
                         vec![Zone::root()]
@@ -72,7 +92,7 @@ impl Dns<'_> {
                 ["upstream" | "resyncperiod", ..] => {
                     self.draft.unneeded(setting, "CoreDNS has dropped this option too")
                 }
-                ["namespaces" | "labels" | "namespace_labels" | "noendpoints" | "ignore", ..] => {
+                ["namespaces" | "labels" | "namespace_labels" | "noendpoints", ..] => {
                     self.draft.lost(setting, "Portolan hides no Service or endpoint, so more names resolve");
                 }
                 _ => unknown_options([option], self.draft),
@@ -84,6 +104,10 @@ impl Dns<'_> {
         self.settle(&line.setting, "ttl", cache.seen(&cluster, ttl.into()), |config| &mut config.dns.ttl);
         if !domains.is_empty() {
             self.settle(&line.setting, "podNames", pod_names, |config| &mut config.dns.pod_names);
+            let verifies = verifies && self.draft.config.dns.pod_names;
+            self.settle(&line.setting, "verifyPodNames", verifies, |config| &mut config.dns.verify_pod_names);
+            self.settle(&line.setting, "endpointPodNames", endpoint_pod_names, |it| &mut it.dns.endpoint_pod_names);
+            self.settle(&line.setting, "ignoreEmptyServices", ignores_empty, |it| &mut it.dns.ignore_empty_services);
         }
 
         for alias in domains.iter().filter(|zone| **zone != cluster) {

@@ -1,6 +1,8 @@
 //! What a Corefile means, as the `dns` section. CoreDNS has settings for each block where we have one for all names.
 
+mod acl;
 mod cache;
+mod dns64;
 mod forward;
 mod hosts;
 mod installers;
@@ -8,6 +10,7 @@ mod kube_dns;
 mod kubernetes;
 mod log;
 mod node_local;
+mod own_zones;
 mod pattern;
 mod rewrite;
 mod routes;
@@ -50,7 +53,11 @@ pub fn import(input: &Input, draft: &mut Draft) -> Result<(), Error> {
         kube_dns: kube_dns.as_ref(),
         settled: HashMap::new(),
         cluster_zones: Vec::new(),
+        own_zones: Vec::new(),
         routes: BTreeMap::new(),
+        excepted: Vec::new(),
+        caching: cache::Caching::default(),
+        acl: acl::Acl::default(),
         rewrites: Rewrites::default(),
         answers: Vec::new(),
         logs: Vec::new(),
@@ -81,6 +88,8 @@ pub fn import(input: &Input, draft: &mut Draft) -> Result<(), Error> {
         dns.without_default_route(servers);
     }
     dns.finish_routes()?;
+    dns.finish_cache();
+    dns.finish_acl();
     dns.finish_rewrites();
     dns.finish_answers();
     dns.finish_log();
@@ -129,6 +138,11 @@ struct Dns<'a> {
     cluster_zones: Vec<Zone>,
     /// Where each zone is forwarded to, and by which line.
     routes: BTreeMap<Zone, routes::Route>,
+    own_zones: Vec<own_zones::OwnZone>,
+    /// The zones that no `forward` takes, each with the option that excepts it.
+    excepted: Vec<(Zone, Setting)>,
+    caching: cache::Caching,
+    acl: acl::Acl,
     rewrites: Rewrites,
     /// Each after the depth of its block's zone.
     answers: Vec<(usize, FixedAnswer)>,
@@ -149,8 +163,6 @@ impl Dns<'_> {
         }
 
         for (server, cache) in servers.iter().zip(&caches) {
-            let forwards = self.forwards(server, node_local)?;
-            self.cache(server, cache, forwards);
             for line in server.line.block() {
                 match line.name() {
                     "kubernetes" | "cache" | "forward" | "proxy" => {}
@@ -160,9 +172,17 @@ impl Dns<'_> {
                     "template" => self.template(server, line, cache),
                     "log" => self.log(server, line),
                     "bufsize" => self.bufsize(line),
+                    "autopath" => self.autopath(server, line),
+                    "acl" => self.acl(server, line),
+                    "dns64" => self.dns64(server, line),
+                    "file" => self.file(server, line)?,
+                    "k8s_external" => self.k8s_external(server, line, cache),
+                    "multicluster" => self.multicluster(server, line),
                     _ => self.other(line),
                 }
             }
+            let forwards = self.forwards(server, node_local)?;
+            self.cache(server, cache, forwards);
         }
         Ok(())
     }
@@ -220,20 +240,13 @@ impl Dns<'_> {
             ["multisocket", ..] => draft.unneeded(setting, "dns.threads follows the number of CPUs"),
             ["metadata", ..] => draft.unneeded(setting, "it only feeds other plugins"),
             ["prometheus", ..] => draft.changed(setting, "DNS metrics are served with the proxy's, at metrics.address"),
-            ["autopath", ..] => {
-                draft.lost(setting, "it needs every Pod on every node. Clients walk their search lists, on the node")
-            }
-            ["acl", ..] => draft.lost(setting, "dns.allow limits the clients, for all names alike"),
             ["bind", ..] => {
                 draft.lost(setting, "Portolan answers on the DNS Service's addresses. Put others in dns.extraAddresses")
             }
             ["chaos", ..] => draft.lost(setting, "Portolan does not tell its host name or version in class CH"),
             ["debug", ..] => draft.lost(setting, "set log.level, which holds for the proxy too"),
-            [
-                "file" | "auto" | "secondary" | "etcd" | "k8s_external" | "multicluster" | "route53" | "azure"
-                | "clouddns",
-                ..,
-            ] => {
+            ["auto", ..] => draft.lost(setting, "list each zone in dns.zoneFiles"),
+            ["secondary" | "etcd" | "route53" | "azure" | "clouddns", ..] => {
                 draft.lost(
                     setting,
                     "Portolan has no such source of names. Keep a CoreDNS for them, and name it in dns.stubZones",

@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use portolan_common::config::{NamePattern, Rewrite};
+use portolan_common::config::Rewrite;
 
 use super::Dns;
-use super::pattern::{Narrowed, Search};
+use super::pattern::Search;
 use super::server::Server;
 use super::zone::Zone;
 use crate::corefile::Line;
@@ -47,13 +47,20 @@ impl Dns<'_> {
             ["name", kind, from, to, ref answer @ ..] => (kind.to_ascii_lowercase(), from, to, answer),
             _ => return self.draft.lost(setting, "Portolan rewrites only names, as in `rewrite name FROM TO`"),
         };
+        // CoreDNS ends both with a dot.
+        let dotted = |text: &str| format!("{}.", text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase());
+        let substring =
+            (kind == "substring").then(|| Rewrite { substring: Some(dotted(from)), ..leading_to(dotted(to)) });
         let (from, to) = match rule(&kind, from, to) {
             Ok(rule) => rule,
             Err(cause) => return self.draft.lost(setting, cause),
         };
         let is_carried = match &from {
             Matcher::Name(name) => self.rewrite_name(server, setting, name, &to),
-            Matcher::Search(search) => self.rewrite_matches(server, setting, search, &to),
+            Matcher::Search(search) => {
+                let by_regex = || Rewrite { regex: Some(search.for_rewrite(&to)), ..leading_to(to.clone()) };
+                self.rewrite_matches(server, setting, search, substring.unwrap_or_else(by_regex))
+            }
         };
         let differences = [
             (leaves(server, &to), "the new name is looked up as a client's would be, and not in this block"),
@@ -62,7 +69,6 @@ impl Dns<'_> {
                 "a name that it matches may now resolve. CoreDNS failed it, since the new name had two dots in a row",
             ),
             (goes_on, "the first rewrite that matches is the only one"),
-            (kind == "substring", "only the first occurrence is replaced"),
             (
                 kind != "exact" && !answer.contains(&"auto") && !answer.contains(&"name"),
                 "the answer carries the name that was asked",
@@ -79,52 +85,23 @@ impl Dns<'_> {
             self.draft.unneeded(setting, format!("it had no effect, since {name} never reaches this block"));
             return false;
         };
-        self.add_rewrite(setting, zone, for_name(name, to.into()))
+        self.add_rewrite(setting, zone, Rewrite { name: Some(name.domain()), ..leading_to(to.into()) })
     }
 
-    fn rewrite_matches(&mut self, server: &Server, setting: &Setting, search: &Search, to: &str) -> bool {
-        let everywhere = for_matches(search.whole.clone(), to);
-        if !self.draft.accepts(setting, |config| config.dns.rewrites.push(everywhere.clone())) {
+    fn rewrite_matches(&mut self, server: &Server, setting: &Setting, search: &Search, rule: Rewrite) -> bool {
+        if !self.draft.accepts(setting, |config| config.dns.rewrites.push(rule.clone())) {
             return false;
         }
-        if !server.is_root() && !server.zones.iter().any(|zone| search.may_match_in(zone)) {
+        let zones: Vec<_> = server.zones.iter().filter(|zone| zone.is_root() || search.may_match_in(zone)).collect();
+        if zones.is_empty() {
             self.draft.unneeded(setting, "it had no effect, since it matches no name that reaches this block");
-            return false;
         }
-        let mut is_carried = false;
-        for zone in &server.zones {
-            let rules =
-                if zone.is_root() { vec![everywhere.clone()] } else { self.within(zone, setting, search, &everywhere) };
-            for rule in rules {
-                is_carried |= self.add_rewrite(setting, zone, rule);
-                self.rewrites.shielded.extend(server.exceptions(zone).filter(|it| search.may_match_in(it)).cloned());
-            }
+        for &zone in &zones {
+            let rule = Rewrite { zone: (!zone.is_root()).then(|| zone.domain()), ..rule.clone() };
+            self.rewrites.rules.push((zone.clone(), rule));
+            self.rewrites.shielded.extend(server.exceptions(zone).filter(|it| search.may_match_in(it)).cloned());
         }
-        is_carried
-    }
-
-    /// The rules that do for one zone what `everywhere` does for all names.
-    fn within(&mut self, zone: &Zone, setting: &Setting, search: &Search, everywhere: &Rewrite) -> Vec<Rewrite> {
-        let below = match search.below(zone) {
-            Narrowed::Never => None,
-            Narrowed::Exact(pattern) => Some(pattern),
-            Narrowed::Anchored(pattern) => {
-                let reason = format!("to keep it to the names in {zone}, it must now match up to the end of the name");
-                self.draft.changed(setting, reason);
-                Some(pattern)
-            }
-            Narrowed::Unknown => {
-                let end = regex::escape(&format!(".{zone}."));
-                self.draft.lost(setting, format!("it would catch names outside {zone}. End its pattern with {end}$"));
-                return Vec::new();
-            }
-        };
-        let apex = format!("{zone}.");
-        let for_apex = (search.whole.regex().captures(&apex))
-            .and_then(|groups| everywhere.expand(|number| Some(groups.get(number).map_or("", |group| group.as_str()))))
-            .and_then(|to| Zone::named(&to).ok())
-            .map(|to| for_name(zone, to.to_string()));
-        for_apex.into_iter().chain(below.map(|pattern| for_matches(pattern, &everywhere.to))).collect()
+        !zones.is_empty()
     }
 
     fn add_rewrite(&mut self, setting: &Setting, zone: &Zone, rule: Rewrite) -> bool {
@@ -145,8 +122,9 @@ impl Dns<'_> {
         let cluster = self.cluster_domain();
         // A name is rewritten only once, so a rule that leads into an alias must lead to the cluster domain.
         for (_, rule) in &mut rules {
-            if let Some(front) = aliases.iter().find_map(|(_, alias)| rule.to.strip_suffix(&format!(".{alias}"))) {
-                rule.to = format!("{front}.{cluster}");
+            let dot = if rule.substring.is_some() { "." } else { "" };
+            if let Some(front) = aliases.iter().find_map(|(_, alias)| rule.to.strip_suffix(&format!(".{alias}{dot}"))) {
+                rule.to = format!("{front}.{cluster}{dot}");
             }
         }
         rules.extend(aliases.into_iter().map(|(zone, alias)| (zone, for_suffix(&alias, &cluster))));
@@ -165,16 +143,13 @@ fn leaves(server: &Server, to: &str) -> bool {
     !server.gets(&end) || server.exceptions(&end).next().is_some()
 }
 
-fn for_name(name: &Zone, to: String) -> Rewrite {
-    Rewrite { name: Some(name.domain()), suffix: None, regex: None, to }
+/// It matches nothing yet.
+fn leading_to(to: String) -> Rewrite {
+    Rewrite { zone: None, name: None, suffix: None, substring: None, regex: None, to }
 }
 
 fn for_suffix(suffix: &Zone, to: &Zone) -> Rewrite {
-    Rewrite { name: None, suffix: Some(suffix.domain()), regex: None, to: to.to_string() }
-}
-
-fn for_matches(pattern: NamePattern, to: &str) -> Rewrite {
-    Rewrite { name: None, suffix: None, regex: Some(pattern), to: to.into() }
+    Rewrite { suffix: Some(suffix.domain()), ..leading_to(to.to_string()) }
 }
 
 /// CoreDNS compares text where our `suffix` compares labels, so only a regular expression matches the same names.

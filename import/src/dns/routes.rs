@@ -1,5 +1,7 @@
 //! Which upstreams each zone gets, whichever line or key asked for them.
 
+use std::collections::BTreeMap;
+
 use super::Dns;
 use super::upstreams::{RESOLV_CONF, Target, Transport};
 use super::zone::Zone;
@@ -49,13 +51,26 @@ impl Dns<'_> {
 
     /// A stub zone cannot follow a file. It needs none if its names go to that file's servers anyway.
     pub(super) fn finish_routes(&mut self) -> Result<(), Error> {
+        for own in self.own_zones.iter().filter(|own| !own.falls_through) {
+            if let Some(Route { by, .. }) = self.routes.remove(&own.zone) {
+                self.draft.config.dns.stub_zones.remove(&own.zone.domain());
+                self.draft.unneeded(&by, format!("it had no effect on {}, which is answered first", own.zone));
+            }
+        }
+        let excepted: BTreeMap<_, _> = std::mem::take(&mut self.excepted).into_iter().collect();
+        for (zone, by) in excepted.iter().filter(|(zone, _)| !self.routes.contains_key(zone)) {
+            self.draft.config.dns.forward_except.push(zone.domain());
+            self.draft.changed(by, "these names get NXDOMAIN, where CoreDNS fails them");
+        }
         let mut routes: Vec<_> = self.routes.clone().into_iter().filter(|(zone, _)| !zone.is_root()).collect();
         routes.sort_by_key(|(zone, _)| zone.depth());
         for (zone, Route { target, by }) in routes {
             let Target::File(path) = &target else { continue };
             let default =
                 self.routes.get(&Zone::root()).map_or(Target::File(RESOLV_CONF.into()), |it| it.target.clone());
-            let mut taken = self.draft.config.dns.stub_zones.keys().map(Zone::of).chain([self.cluster_domain()]);
+            let dns = &self.draft.config.dns;
+            let mut taken =
+                dns.stub_zones.keys().chain(&dns.forward_except).map(Zone::of).chain([self.cluster_domain()]);
             let path = path.to_string_lossy();
             if default == target && !taken.any(|outer| outer.holds(&zone)) {
                 self.draft.unneeded(&by, format!("{zone} goes to the default upstreams, which are the same"));

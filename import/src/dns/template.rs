@@ -1,9 +1,9 @@
-//! The `template` plugin, where it gives fixed addresses or a negative answer.
+//! The `template` plugin, where it gives fixed records or a negative answer.
 
 use std::cmp::Reverse;
 use std::net::IpAddr;
 
-use portolan_common::config::{FixedAnswer, FixedResult, NamePattern, QueryType};
+use portolan_common::config::{FixedAnswer, FixedResult, NamePattern, QueryType, RecordData, RecordKind};
 
 use super::cache::Cache;
 use super::pattern::Search;
@@ -20,6 +20,7 @@ struct Template {
     types: Vec<QueryType>,
     patterns: Vec<NamePattern>,
     addresses: Vec<IpAddr>,
+    records: Vec<RecordData>,
     ttl: Option<u32>,
     is_nxdomain: bool,
     /// The zones of `fallthrough`.
@@ -42,11 +43,15 @@ impl Dns<'_> {
                 self.draft.changed(setting, "the answer is empty, since resolvers take NXDOMAIN for every type");
                 Some(FixedResult::Empty)
             }
-            _ => template.addresses.is_empty().then_some(FixedResult::Empty),
+            _ => (template.addresses.is_empty() && template.records.is_empty()).then_some(FixedResult::Empty),
         };
         let asked = |address: &IpAddr| [if address.is_ipv4() { QueryType::A } else { QueryType::Aaaa }];
         if template.addresses.iter().any(|address| template.types != asked(address)) {
             self.draft.changed(setting, "an address is given only to a question for its own type");
+        }
+        let is_asked = |record: &RecordData| matches!(template.types[..], [only] if only as u16 == record.kind as u16);
+        if template.records.iter().any(|record| record.kind != RecordKind::Cname && !is_asked(record)) {
+            self.draft.changed(setting, "a record is given only to a question for its own type");
         }
         let zones = server.zones_of(line, zones, self.draft);
         let falls_through = zones.iter().all(|zone| template.passed.iter().any(|passed| passed.holds(zone)));
@@ -66,6 +71,7 @@ impl Dns<'_> {
                     regex: regex.clone(),
                     types: template.types.clone(),
                     addresses: if result.is_none() { template.addresses.clone() } else { Vec::new() },
+                    records: if result.is_none() { template.records.clone() } else { Vec::new() },
                     result,
                     ttl: template.ttl.filter(|_| result.is_none()).map(|ttl| cache.seen(&zone, ttl.into())),
                 };
@@ -101,14 +107,20 @@ impl Template {
                 }
                 ["answer", ref records @ ..] => {
                     for record in records {
-                        let (is_for_any_name, ttl, address) = address_record(record).ok_or_else(|| {
-                            format!("{record:?} is not a fixed A or AAAA record. For an alias, use dns.rewrites")
+                        let Answer { is_for_any_name, ttl, kind, value } = Answer::read(record).ok_or_else(|| {
+                            format!("{record:?} is not a fixed record. For an alias, use dns.rewrites")
                         })?;
                         if !is_for_any_name {
                             draft.changed(&option.setting, "the answer carries the name that was asked");
                         }
                         template.ttl = Some(template.ttl.map_or(ttl, |other| other.min(ttl)));
-                        template.addresses.push(address);
+                        match (kind, value.parse()) {
+                            (None | Some(RecordKind::A | RecordKind::Aaaa), Ok(address)) => {
+                                template.addresses.push(address)
+                            }
+                            (Some(kind), _) => template.records.push(RecordData { kind, value }),
+                            (None, Err(_)) => return Err(format!("{record:?} has no fixed type")),
+                        }
                     }
                 }
                 ["rcode", "NOERROR"] => template.is_nxdomain = false,
@@ -129,14 +141,37 @@ impl Template {
     }
 }
 
-/// `NAME [TTL] [IN] A ADDRESS`: whether the name is the question's, the TTL and the address.
-fn address_record(record: &str) -> Option<(bool, u32, IpAddr)> {
-    let record = record.replace("{{ ", "{{").replace(" }}", "}}");
-    let words: Vec<_> = record.split_whitespace().filter(|word| !["IN", "{{.Class}}"].contains(word)).collect();
-    let (name, ttl, kind, address) = match words[..] {
-        [name, kind, address] => (name, DEFAULT_TTL, kind, address),
-        [name, ttl, kind, address] => (name, ttl.parse().ok()?, kind, address),
-        _ => return None,
-    };
-    ["A", "AAAA", "{{.Type}}"].contains(&kind).then_some((name == "{{.Name}}", ttl, address.parse().ok()?))
+/// `NAME [TTL] [IN] TYPE VALUE`
+struct Answer {
+    /// Whether its name is the question's.
+    is_for_any_name: bool,
+    ttl: u32,
+    /// `None` for the question's.
+    kind: Option<RecordKind>,
+    value: String,
+}
+
+impl Answer {
+    fn read(record: &str) -> Option<Self> {
+        let record = record.replace("{{ ", "{{").replace(" }}", "}}");
+        let (name, mut rest) = record.trim().split_once(char::is_whitespace)?;
+        let mut ttl = DEFAULT_TTL;
+        let kind = loop {
+            let word;
+            (word, rest) = rest.trim_start().split_once(char::is_whitespace)?;
+            match (word, word.parse()) {
+                ("IN" | "{{.Class}}", _) => {}
+                (_, Ok(seconds)) => ttl = seconds,
+                ("{{.Type}}", _) => break None,
+                _ => break Some(serde_json::from_value(word.to_ascii_uppercase().into()).ok()?),
+            }
+        };
+        let mut value = Some(rest.trim()).filter(|value| !value.contains("{{"))?;
+        if kind == Some(RecordKind::Txt) {
+            // Ours is one string, with no escapes.
+            let quoted = value.strip_prefix('"').and_then(|value| value.strip_suffix('"'));
+            value = quoted.or(Some(value).filter(|word| !word.contains(' '))).filter(|it| !it.contains(['"', '\\']))?;
+        }
+        Some(Self { is_for_any_name: name == "{{.Name}}", ttl, kind, value: value.into() })
+    }
 }

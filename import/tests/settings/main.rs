@@ -1,6 +1,7 @@
 //! What single settings become, and what is said about those that cannot be carried over.
 #![allow(clippy::unwrap_used)]
 
+mod plugins;
 mod rewrites;
 mod upstreams;
 
@@ -67,8 +68,12 @@ fn kube_proxys_settings_keep_their_meaning() {
 #[test]
 fn whatever_is_not_carried_over_is_named_with_its_line() {
     for line in [
-        "autopath @kubernetes",
-        "file db.corp corp.test",
+        "etcd corp.test",
+        "file db.cluster cluster.local",
+        "k8s_external in-addr.arpa",
+        "acl { block type NULL }",
+        "dns64 64:ff9b::/80",
+        "template IN TXT corp.test { answer \"{{ .Name }} TXT {{ .Zone }}\" }",
         "made_up_plugin 1 2",
         "rewrite type AAAA A",
         "template IN TXT corp.test { rcode REFUSED }",
@@ -102,7 +107,7 @@ fn differences_that_follow_from_what_a_corefile_leaves_out_are_noted() {
 
 #[test]
 fn a_line_inside_a_config_map_is_counted_in_that_file() {
-    let text = "apiVersion: v1\ndata:\n  Corefile: |\n    . {\n      kubernetes cluster.local\n      autopath a\n      forward . 192.0.2.1\n    }\nkind: ConfigMap\n";
+    let text = "apiVersion: v1\ndata:\n  Corefile: |\n    . {\n      kubernetes cluster.local\n      etcd a\n      forward . 192.0.2.1\n    }\nkind: ConfigMap\n";
     assert_eq!(lost_lines(&corefile(text).unwrap()), [6]);
 }
 

@@ -1,12 +1,12 @@
 //! A rewrite keeps to the names of its block.
 
-use portolan_common::config::{Config, Rewrite};
+use portolan_common::config::{Config, Domain, Rewrite};
 use portolan_import::Fate;
 use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, TestRng, TestRunner};
 use regex::Regex;
 
-use crate::{corefile, lost_lines, plugin, says};
+use crate::{corefile, plugin, says};
 
 /// As docs/dns.md describes `dns.rewrites`. The names have no final dot.
 fn rewritten(rules: &[Rewrite], name: &str) -> String {
@@ -16,13 +16,24 @@ fn rewritten(rules: &[Rewrite], name: &str) -> String {
             let front = name.strip_suffix(suffix.as_str()).filter(|front| front.is_empty() || front.ends_with('.'));
             front.map(|front| format!("{front}{}", rule.to))
         }
+        (.., None) => {
+            let (from, dotted) = (rule.substring.as_ref()?, format!("{name}."));
+            dotted.contains(from).then(|| dotted.replace(from, &rule.to))
+        }
         (.., pattern) => {
             let (pattern, dotted) = (pattern.as_ref()?.regex(), format!("{name}."));
             let groups = pattern.captures(name).or_else(|| pattern.captures(&dotted))?;
             rule.expand(|number| Some(groups.get(number).map_or("", |group| group.as_str())))
         }
     };
-    rules.iter().find_map(apply).unwrap_or(name.into()).trim_end_matches('.').into()
+    let is_within = |zone: &Domain| name == zone.as_str() || name.ends_with(&format!(".{zone}"));
+    rules
+        .iter()
+        .filter(|rule| rule.zone.as_ref().is_none_or(is_within))
+        .find_map(apply)
+        .unwrap_or(name.into())
+        .trim_end_matches('.')
+        .into()
 }
 
 /// The rule is on the second line.
@@ -43,18 +54,12 @@ fn a_pattern_in_a_zones_block_catches_no_other_name() {
         (r"regex (?i)^WWW-(.*) {1}", "www-x.acme.test", "x.acme.test", "www-x.other.test"),
         ("suffix .test .new", "acme.test", "acme.new", "other.test"),
         ("prefix old new", "old.acme.test", "new.acme.test", "old.other.test"),
-        ("substring old new", "x.old.acme.test", "x.new.acme.test", "x.old.other.test"),
+        (r"regex (.+)\.(.+)\.(.+)\. {1}.{2}.new", "x.acme.test", "x.acme.new", "x.other.test"),
+        ("substring old new", "old.x.old.acme.test", "new.x.new.acme.test", "x.old.other.test"),
     ] {
         let rules = rules(&in_block("acme.test", rule));
         assert_eq!([rewritten(&rules, inside), rewritten(&rules, outside)], [result, outside], "{rule}: {rules:?}");
     }
-}
-
-#[test]
-fn a_pattern_that_cannot_be_kept_to_its_zone_is_left_out() {
-    let imported = corefile(&in_block("acme.test", r"regex (.+)\.(.+)\.(.+) {1}.{2}.new")).unwrap();
-    assert_eq!((imported.config.dns.rewrites.len(), lost_lines(&imported)), (0, vec![2]));
-    assert!(says(&imported, Fate::Lost, r"End its pattern with \.acme\.test\.$"));
 }
 
 #[test]
@@ -86,7 +91,7 @@ fn a_rule_that_gave_no_valid_name_is_noted() {
     }
 }
 
-/// Unless a note says otherwise, a name in the zone gets what a search for the pattern gives. Others never change.
+/// A name in the zone gets what a search for the pattern gives. Others never change.
 #[test]
 fn any_pattern_gives_the_same_names_in_its_zone_and_no_others() {
     let parts = [
@@ -122,14 +127,12 @@ fn any_pattern_gives_the_same_names_in_its_zone_and_no_others() {
         let search = Regex::new(&format!("{start}{}{end}", parts.concat())).unwrap();
         let to: String = (1..search.captures_len()).map(|number| format!("x{{{number}}}")).collect::<String>() + "x";
         let imported = corefile(&in_block(zone, &format!("regex {search} {to}"))).unwrap();
-        let is_noted = !lost_lines(&imported).is_empty() || says(&imported, Fate::Changed, "up to the end");
         for dotted in &names[1..] {
             let name = dotted.trim_end_matches('.');
             let ours = rewritten(&imported.config.dns.rewrites, name);
             let is_inside = name == zone || name.ends_with(&format!(".{zone}"));
             match search.captures(dotted).filter(|_| is_inside) {
                 None => prop_assert_eq!(ours, name, "{} in {}", search, zone),
-                Some(_) if is_noted => {}
                 Some(groups) => {
                     let texts = groups.iter().skip(1).map(|group| format!("x{}", group.map_or("", |it| it.as_str())));
                     prop_assert_eq!(ours, texts.collect::<String>() + "x", "{} in {}: {}", search, zone, name);

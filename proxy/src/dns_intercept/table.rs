@@ -15,6 +15,7 @@ use crate::error::Error;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::nftables::rule::{CT_STATE_NEW, CT_STATUS_DNAT, Chain, Field, Rule};
 use crate::kernel::nftables::sets::Set;
+use crate::kernel::nftables::timeout::Policy;
 use crate::kernel::nftables::transaction::Transaction;
 use crate::kernel::nftables::{SOURCE_PRIORITY, TRANSLATE_PRIORITY, open, read};
 
@@ -61,11 +62,13 @@ pub enum Detour {
 pub(crate) struct Interception {
     netlink: Netlink,
     families: Vec<Family>,
+    /// Whether the kernel has conntrack timeout policies, once that has been tried.
+    has_policies: Option<bool>,
 }
 
 impl Interception {
     pub fn open() -> Result<Self, Error> {
-        Ok(Self { netlink: open()?.0, families: Vec::new() })
+        Ok(Self { netlink: open()?.0, families: Vec::new(), has_policies: None })
     }
 
     pub fn set(
@@ -83,14 +86,19 @@ impl Interception {
             match (self.families.contains(&family), wanted.is_empty()) {
                 (false, true) => continue,
                 (true, true) => transaction.delete_table(),
-                (_, false) => {
+                (exists, false) => {
+                    let has_policies =
+                        *self.has_policies.get_or_insert_with(|| takes_policies(&mut self.netlink, family));
                     transaction.add_table("Portolan's DNS, while it runs", true);
                     transaction.delete_all_rules();
+                    if has_policies && !exists {
+                        add_policies(&mut transaction);
+                    }
                     if leased {
                         transaction.add_set(Set::Lease);
                         transaction.add_chains(lease::chains(family, &wanted).into());
                     }
-                    transaction.add_chains(chains(family, &wanted, detours, leased, held));
+                    transaction.add_chains(chains(family, &wanted, detours, Options { leased, held, has_policies }));
                 }
             }
             transaction.commit(&mut self.netlink)?;
@@ -116,12 +124,38 @@ pub(crate) fn others_intercept(own: Option<&Interception>) -> bool {
     })
 }
 
+fn takes_policies(netlink: &mut Netlink, family: Family) -> bool {
+    let mut trial = Transaction::new(family, "portolan_trial");
+    trial.add_table("never committed", false);
+    add_policies(&mut trial);
+    let rules = Policy::DNS.map(|policy| Rule::new(family).set_timeout(policy_name(policy.protocol)));
+    trial.add_chains(vec![Chain::new("trial", rules)]);
+    let cause = "the kernel lacks conntrack timeout policies (CONFIG_NF_CONNTRACK_TIMEOUT)";
+    let outcome = trial.check(netlink);
+    outcome
+        .inspect_err(|error| tracing::warn!("DNS flows stay for the usual time, since {cause}: {}", error.cause))
+        .is_ok()
+}
+
+fn add_policies(transaction: &mut Transaction) {
+    Policy::DNS.into_iter().for_each(|policy| transaction.add_timeout(policy_name(policy.protocol), policy));
+}
+
+fn policy_name(protocol: Protocol) -> &'static str {
+    if protocol == Protocol::Udp { "brief_udp" } else { "brief_tcp" }
+}
+
+struct Options<'a> {
+    leased: bool,
+    held: &'a [IpAddr],
+    has_policies: bool,
+}
+
 fn chains(
     family: Family,
     diversions: &[&Diversion],
     detours: &[(SocketAddr, Detour)],
-    leased: bool,
-    held: &[IpAddr],
+    Options { leased, held, has_policies }: Options,
 ) -> Vec<Chain> {
     let to = |address: SocketAddr| Rule::new(family).within(Field::Destination, address.ip().into());
     let while_leased = |rule: Rule| if leased { rule.found_in(Set::Lease) } else { rule };
@@ -133,7 +167,12 @@ fn chains(
             let Diversion { address, listening_port, outranks, .. } = **diversion;
             let query = |protocol| to(address).port(protocol, address.port());
             // Even to the same port: the first chain that translates a flow is the last to see it.
-            let queries = || [Protocol::Udp, Protocol::Tcp].map(query);
+            let send = |target, conditions: &dyn Fn(Rule) -> Rule| {
+                [Protocol::Udp, Protocol::Tcp].map(|protocol| {
+                    let rule = conditions(query(protocol));
+                    if has_policies { rule.set_timeout(policy_name(protocol)) } else { rule }.dnat_to(target)
+                })
+            };
             let on_host = diversion.listener();
             // A zone keeps a client with a fixed source port off the conntrack entry that it had before, and has again
             // after. It is numbered for the target, so that an entry which leads to another one is not used either.
@@ -141,15 +180,15 @@ fn chains(
                 None | Some(Detour::Host) if outranks => (on_host, listening_port),
                 Some(Detour::Pod { listener, .. }) => (listener, pod_zone(listener)),
                 _ => {
-                    catch.extend(queries().map(|query| while_leased(query).dnat_to(on_host)));
+                    catch.extend(send(on_host, &while_leased));
                     continue;
                 }
             };
             zone.push(while_leased(query(Protocol::Udp)).zone(number));
-            divert.extend(queries().map(|query| while_leased(query).dnat_to(target)));
+            divert.extend(send(target, &while_leased));
             if held.contains(&address.ip()) {
                 hold_zone.push(query(Protocol::Udp).zone(number));
-                hold.extend(queries().map(|query| query.dnat_to(target)));
+                hold.extend(send(target, &|rule| rule));
             }
         }
         chains.push(Chain::new(format!("zone_{name}"), zone).filter(hook, BEFORE_CONNTRACK));

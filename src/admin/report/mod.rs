@@ -14,7 +14,7 @@ pub use self::dns_path::{DnsPath, Way};
 pub use self::explanation::{Answer, Explanation};
 pub use self::facts::{BrokenFallback, DnsListener, DnsRole, Facts, HiddenDomain, LocalFacts, Upstream};
 pub use self::reach::{Failure, Reached, Targets};
-pub use self::status::{Counts, Data, DataState, Problem, StatusReport};
+pub use self::status::{Counts, Data, DataState, HeldBackClient, Problem, StatusReport};
 
 /// Sent unasked to whoever connects to a `--probe-socket`.
 #[derive(Serialize, Deserialize)]

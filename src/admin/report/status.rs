@@ -1,6 +1,6 @@
 //! What `portolan status` tells.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use portolan_common::config::Mode;
 use portolan_proxy::Ejection;
@@ -30,6 +30,9 @@ pub struct StatusReport {
     pub dns_bypassed_by: Option<String>,
     #[serde(default)]
     pub dns_paths: Vec<DnsPath>,
+    /// The clients that ran into a limit in the last minute, the worst first.
+    #[serde(default)]
+    pub dns_held_back: Vec<HeldBackClient>,
     #[serde(default)]
     pub ejected_count: usize,
     /// The first thousand backends that are ready, but get no traffic from this node because they fail.
@@ -75,4 +78,19 @@ pub struct Counts {
 pub struct Problem {
     pub object: String,
     pub cause: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HeldBackClient {
+    pub address: IpAddr,
+    /// `namespace/name`, if the daemon may watch Pods.
+    pub pod: Option<String>,
+    /// The key that sets it.
+    pub limit: String,
+    /// Of the queries that failed, or the connections that were closed.
+    pub count: u64,
+    /// When that last happened.
+    pub seconds_ago: u64,
+    pub summary: String,
 }

@@ -7,6 +7,7 @@ mod linger;
 mod paths;
 pub mod pods;
 mod renewal;
+pub mod watches;
 
 use std::sync::Arc;
 

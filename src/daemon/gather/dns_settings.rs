@@ -29,7 +29,7 @@ pub fn refused_pods(allow: &[IpNet], family: Family, node_ranges: &[IpNet], pods
 
 /// Asks the function that the listeners ask, for a few Services of different namespaces.
 pub fn hidden_domain(dns: &DnsConfig, view: &View) -> Option<HiddenDomain> {
-    if dns.rewrites.is_empty() && dns.answers.is_empty() {
+    if dns.rewrites.is_empty() && dns.answers.is_empty() && dns.records.is_empty() {
         return None;
     }
     let mut samples = Vec::<&Service>::new();
@@ -42,17 +42,20 @@ pub fn hidden_domain(dns: &DnsConfig, view: &View) -> Option<HiddenDomain> {
     let name = |service: &Service| {
         format!("{}.{}.svc.{}", service.spec.key.name(), service.spec.key.namespace(), dns.cluster_domain)
     };
-    let hides = |rewrites: &[_], answers: &[_]| {
+    let hides = |rewrites: &[_], answers: &[_], records: &[_]| {
         let (cluster_domain, rewrites, answers) = (dns.cluster_domain.clone(), rewrites.to_vec(), answers.to_vec());
-        let dns = DnsConfig { cluster_domain, rewrites, answers, ..DnsConfig::default() };
+        let dns = DnsConfig { cluster_domain, rewrites, answers, records: records.to_vec(), ..DnsConfig::default() };
         Offline::new(&Config { dns, ..Config::default() }).is_ok_and(|mut server| {
             samples.iter().all(|it| resolves(&mut server, view, &name(it), it.spec.cluster_ips()[0]) == Some(false))
         })
     };
-    let first = samples.first().filter(|_| hides(&dns.rewrites, &dns.answers))?;
-    let rewrite = || dns.rewrites.chunks(1).position(|one| hides(one, &[])).map(|at| format!("dns.rewrites[{at}]"));
-    let answer = || dns.answers.chunks(1).position(|one| hides(&[], one)).map(|at| format!("dns.answers[{at}]"));
-    let setting = rewrite().or_else(answer).unwrap_or_else(|| "dns.rewrites with dns.answers".into());
+    let first = samples.first().filter(|_| hides(&dns.rewrites, &dns.answers, &dns.records))?;
+    let rewrite =
+        || dns.rewrites.chunks(1).position(|one| hides(one, &[], &[])).map(|at| format!("dns.rewrites[{at}]"));
+    let answer = || dns.answers.chunks(1).position(|one| hides(&[], one, &[])).map(|at| format!("dns.answers[{at}]"));
+    let wildcards = || dns.records.chunks(1).enumerate().filter(|(_, one)| one[0].name.is_wildcard);
+    let record = || wildcards().find(|(_, one)| hides(&[], &[], one)).map(|(at, _)| format!("dns.records[{at}]"));
+    let setting = rewrite().or_else(answer).or_else(record).unwrap_or_else(|| "dns.rewrites with dns.answers".into());
     Some(HiddenDomain { setting, name: name(first) })
 }
 
@@ -106,6 +109,7 @@ mod tests {
             ("answers: [{zone: ., types: [AAAA], result: empty}]", None),
             ("answers: [{zone: shop.svc.cluster.local, result: nxdomain}]", None),
             ("rewrites: [{suffix: cluster.local, to: example.org}]", Some("dns.rewrites[0]")),
+            ("records: [{name: '*.local', type: A, value: 192.0.2.1}]", Some("dns.records[0]")),
             ("rewrites: [{suffix: example.org, to: cluster.local}]", None),
             ("rewrites: [{name: kubernetes.default.svc.cluster.local, to: api.example.org}]", None),
         ] {

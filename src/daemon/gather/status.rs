@@ -6,10 +6,11 @@ use portolan_common::cache::{SharedView, View};
 use portolan_common::config::{Intercept, Mode};
 use portolan_common::model::Target;
 use portolan_common::source::Source;
+use portolan_dnsd::{HeldBack, Server};
 
 use super::lookout::{Lookout, Sight};
 use super::problems::{Inspector, Problems};
-use crate::admin::report::{Counts, Data, DataState, Problem, StatusReport};
+use crate::admin::report::{Counts, Data, DataState, HeldBackClient, Problem, StatusReport};
 use crate::daemon::state::{DnsBinding, Published};
 
 const MAX_PROBLEMS: usize = 1000;
@@ -21,10 +22,11 @@ pub struct StatusSources {
     pub published: Published,
     pub inspector: Inspector,
     pub lookout: Lookout,
+    pub dns: Option<Arc<Server>>,
 }
 
 pub async fn status(sources: &StatusSources) -> anyhow::Result<StatusReport> {
-    let StatusSources { node_name, source, view, published, inspector, lookout } = sources;
+    let StatusSources { node_name, source, view, published, inspector, lookout, dns } = sources;
     let latest = inspector.reconciler.latest_view().await?;
     let (counts, no_dns_because) = (counts(&latest), no_dns_because(published, &latest));
     let Sight { warnings: obstacles, dns_bypassed_by } = lookout.look(latest).await;
@@ -43,6 +45,7 @@ pub async fn status(sources: &StatusSources) -> anyhow::Result<StatusReport> {
     let (mode, fell_back) = published.proxy.read(|proxy| (proxy.mode, proxy.fell_back.clone()));
     let failover = published.proxy.read(|proxy| proxy.failover.clone());
     let waiting_for = published.readiness.waiting_for();
+    let (held_back, dns_warnings) = dns.as_ref().map(|dns| (dns.held_back(), dns.warnings())).unwrap_or_default();
     Ok(StatusReport {
         version: env!("CARGO_PKG_VERSION").into(),
         node: node_name.clone(),
@@ -58,12 +61,24 @@ pub async fn status(sources: &StatusSources) -> anyhow::Result<StatusReport> {
         no_dns_because,
         dns_paths: if dns_bypassed_by.is_some() { Vec::new() } else { published.dns.get().paths },
         dns_bypassed_by,
+        dns_held_back: held_back.into_iter().map(held_back_client).collect(),
         ejected_count: failover.ejected_count,
         ejected: failover.ejected,
-        warnings: [warnings(published, proxy_answered), failover.gaps, obstacles].concat(),
+        warnings: [warnings(published, proxy_answered), dns_warnings, failover.gaps, obstacles].concat(),
         problem_count,
         problems,
     })
+}
+
+fn held_back_client(client: HeldBack) -> HeldBackClient {
+    HeldBackClient {
+        summary: client.to_string(),
+        address: client.client,
+        pod: client.pod,
+        limit: format!("dns.{}", client.limit.name()),
+        count: client.count,
+        seconds_ago: client.idle.as_secs(),
+    }
 }
 
 fn no_dns_because(published: &Published, view: &View) -> Option<String> {

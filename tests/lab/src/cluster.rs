@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::{ApiServer, Endpoint, Lab, SERVICE_CIDRS, Service, namespace};
+use crate::{ApiServer, Endpoint, Lab, PodObject, SERVICE_CIDRS, Service, namespace, wait_for, wait_until};
 
 /// Starts with a Node object for each node that the lab has so far. Namespaces are created on first use.
 pub struct Cluster {
@@ -74,6 +74,65 @@ impl Cluster {
     pub fn apply_service(&self, service: &Service, endpoints: &[Endpoint]) {
         self.apply_all(service.slices(endpoints));
         self.apply(service);
+    }
+
+    /// The API server takes a Pod only once its ServiceAccount exists, which no controller makes here.
+    #[track_caller]
+    pub fn apply_pod(&self, pod: PodObject) {
+        let metadata = json!({"namespace": pod.json()["metadata"]["namespace"], "name": "default"});
+        self.apply(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}));
+        self.apply(pod);
+    }
+
+    /// Installs a custom kind that takes any fields, and waits until discovery lists it.
+    #[track_caller]
+    pub fn install_kind(&self, group: &str, version: &str, kind: &str, is_namespaced: bool) {
+        let plural = format!("{}s", kind.to_lowercase()).replace("policys", "policies");
+        let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        self.apply(json!({
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {
+                "name": format!("{plural}.{group}"),
+                "annotations": {"api-approved.kubernetes.io": "unapproved, a test"},
+            },
+            "spec": {
+                "group": group,
+                "names": {"kind": kind, "plural": plural},
+                "scope": if is_namespaced { "Namespaced" } else { "Cluster" },
+                "versions": [{"name": version, "served": true, "storage": true, "schema": schema}],
+            },
+        }));
+        let lists = |path: &str, name: String| {
+            self.api().request("GET", path, None).and_then(|it| if it.contains(&name) { Ok(()) } else { Err(it) })
+        };
+        wait_for("the group", || lists("/apis", format!("\"{group}/{version}\"")));
+        wait_for("the kind", || lists(&format!("/apis/{group}/{version}"), format!("{plural:?}")));
+    }
+
+    /// A kubeconfig whose user has only this RBAC rule, which must cover NetworkPolicies.
+    #[track_caller]
+    pub fn kubeconfig_with_only(&self, rule: Value) -> PathBuf {
+        let rbac = "rbac.authorization.k8s.io";
+        let object = |kind| json!({"apiVersion": format!("{rbac}/v1"), "kind": kind, "metadata": {"name": "reader"}});
+        let (mut role, mut binding) = (object("ClusterRole"), object("ClusterRoleBinding"));
+        role["rules"] = json!([rule]);
+        binding["roleRef"] = json!({"apiGroup": rbac, "kind": "ClusterRole", "name": "reader"});
+        binding["subjects"] = json!([{"kind": "User", "name": "reader"}]);
+        self.apply_all([role, binding]);
+        let access = json!({"group": "networking.k8s.io", "resource": "networkpolicies", "verb": rule["verbs"][0]});
+        let review = json!({"spec": {"user": "reader", "resourceAttributes": access}});
+        wait_until("the role to apply", || {
+            let answer =
+                self.api().request("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", Some(&review));
+            answer.expect("a review").contains(r#""allowed":true"#)
+        });
+        let admin = fs::read(self.api().kubeconfig()).expect("read the kubeconfig");
+        let mut kubeconfig: Value = serde_json::from_slice(&admin).expect("it is JSON");
+        kubeconfig["users"][0]["user"]["as"] = "reader".into();
+        let path = self.api().kubeconfig().with_extension("reader");
+        fs::write(&path, kubeconfig.to_string()).expect("write the kubeconfig");
+        path
     }
 
     #[track_caller]

@@ -59,7 +59,7 @@ pub use kube_proxy::{KubeProxy, KubeProxyMode};
 pub use kubelet::KubeletNode;
 pub use network::{Lab, Node, Pod, Wiring};
 pub use nix::sys::signal::Signal;
-pub use objects::{Endpoint, EndpointSlice, NodeObject, Service, namespace};
+pub use objects::{Endpoint, EndpointSlice, NodeObject, PodObject, Service, namespace};
 pub use portolan::Portolan;
 pub use probe::{Answer, Connection, HttpResponse, Outcome, Probe, probe_all};
 pub use process::{Process, first_child};

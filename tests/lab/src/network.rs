@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::{Addresses, Endpoint, Host, NodeObject, Outcome, Probe, Protocol, RUNTIME, Upstream, wait_for};
+use crate::{Addresses, Endpoint, Host, NodeObject, Outcome, PodObject, Probe, Protocol, RUNTIME, Upstream, wait_for};
 
 pub(crate) const GATEWAY: Addresses = Addresses::lan(1);
 pub(crate) const UPSTREAM: Addresses = Addresses::lan(53);
@@ -194,6 +194,17 @@ impl Pod {
     /// A ready endpoint with this pod's addresses and node.
     pub fn endpoint(&self) -> Endpoint {
         Endpoint::new(self.addresses()).node(&self.node)
+    }
+
+    pub fn object(&self, namespace: &str) -> PodObject {
+        PodObject::running(namespace, self.name(), &self.node, self.addresses())
+    }
+
+    /// Gives it the resolv.conf that a kubelet writes for a pod in this namespace.
+    pub fn search_as_in(&self, namespace: &str, server: std::net::IpAddr, node_domains: &[&str]) {
+        let search =
+            format!("{namespace}.svc.cluster.local svc.cluster.local cluster.local {}", node_domains.join(" "));
+        self.set_resolv_conf(&format!("search {search}\nnameserver {server}\noptions ndots:5\n"));
     }
 }
 

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use hickory_proto::op::Edns;
 use hickory_proto::rr::rdata::SOA;
@@ -27,6 +28,8 @@ struct State {
     records: Vec<Record>,
     asked: Vec<Query>,
     silent: bool,
+    ignored: Option<Name>,
+    delay: Duration,
 }
 
 impl Upstream {
@@ -66,18 +69,37 @@ impl Upstream {
         self.state.lock().silent = silent;
     }
 
+    /// It never answers a name in this zone.
+    pub fn ignore_zone(&self, zone: &str) {
+        self.state.lock().ignored = Some(fully_qualified(zone));
+    }
+
+    /// Each reply over UDP takes this long.
+    pub fn set_delay(&self, delay: Duration) {
+        self.state.lock().delay = delay;
+    }
+
     /// Every question so far, in order.
     pub fn asked(&self) -> Vec<Query> {
         self.state.lock().asked.clone()
     }
 
     async fn serve_datagrams(self, socket: UdpSocket) -> io::Result<()> {
-        let mut buffer = [0; 4096];
+        let (socket, mut buffer) = (Arc::new(socket), [0; 4096]);
         loop {
             let (length, client) = socket.recv_from(&mut buffer).await?;
             if let Some(reply) = self.reply(&buffer[..length], Protocol::Udp) {
+                let (socket, delay) = (socket.clone(), self.state.lock().delay);
                 // The client sees a reply that could not be sent as a timeout.
-                let _ = socket.send_to(&reply, client).await;
+                let send = async move { drop(socket.send_to(&reply, client).await) };
+                if delay.is_zero() {
+                    send.await;
+                } else {
+                    tokio::spawn(async move {
+                        tokio::time::sleep(delay).await;
+                        send.await;
+                    });
+                }
             }
         }
     }
@@ -103,7 +125,7 @@ impl Upstream {
         let question = query.queries.first()?;
         let mut state = self.state.lock();
         state.asked.push(question.clone());
-        if state.silent {
+        if state.silent || state.ignored.as_ref().is_some_and(|zone| zone.zone_of(question.name())) {
             return None;
         }
         let mut reply = Message::response(query.metadata.id, query.metadata.op_code);

@@ -12,8 +12,8 @@ use crate::config::values::serde_as_text;
 pub struct Domain(Box<str>);
 
 impl Domain {
-    pub(super) fn cluster_local() -> Self {
-        Self("cluster.local".into())
+    pub(super) fn known(name: &'static str) -> Self {
+        Self(name.into())
     }
 
     /// As it was written.
@@ -36,7 +36,9 @@ impl FromStr for Domain {
         let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_/".contains(&byte);
         let is_label = |label: &str| (1..=63).contains(&label.len()) && label.bytes().all(allowed);
         if name.starts_with('*') {
-            Err(format!("{text:?} is a wildcard: a zone already covers all names in it, as in dns.answers"))
+            Err(format!(
+                "{text:?} is a wildcard: a zone already covers all names in it, and only dns.records takes one"
+            ))
         } else if text.parse::<ipnet::IpNet>().is_ok() {
             Err(format!("{text:?} is a range: write its reverse zone, such as 2.0.192.in-addr.arpa"))
         } else if text == "." || (name.len() <= 253 && name.split('.').all(is_label)) {

@@ -28,12 +28,23 @@ impl DnsConfig {
                 faults.add(key, "this is the cluster domain, which is never forwarded");
             } else if !(1..=MAX_UPSTREAMS).contains(&upstreams.len()) {
                 faults.add(key, format!("expected 1 to {MAX_UPSTREAMS} upstreams"));
+            } else if self.forward_except.iter().any(|excepted| excepted.canonical() == zone) {
+                faults.add(key, "this zone is also in dns.forwardExcept");
             } else if !seen.insert(zone) {
                 faults.add(key, "this zone is listed twice, in different spellings");
             }
         }
         check_ttl("dns.cache.maxTtl", self.cache.max_ttl, faults);
         check_ttl("dns.cache.maxDenialTtl", self.cache.max_denial_ttl, faults);
+        let mut seen = BTreeSet::new();
+        for (index, own) in self.cache.zones.iter().enumerate() {
+            let key = format!("dns.cache.zones[{index}]");
+            check_ttl(&format!("{key}.maxTtl"), own.max_ttl.unwrap_or_default(), faults);
+            check_ttl(&format!("{key}.maxDenialTtl"), own.max_denial_ttl.unwrap_or_default(), faults);
+            if !seen.insert(own.zone.canonical()) {
+                faults.add(format!("{key}.zone"), "this zone is listed twice");
+            }
+        }
         if self.cache.size_mib > 1024 {
             faults.add("dns.cache.sizeMiB", "expected 0 to 1024");
         }
@@ -115,6 +126,26 @@ pub struct DnsCacheConfig {
     pub prefetch: bool,
     /// How long after its TTL an answer is still given while its upstreams fail.
     pub serve_stale: Period,
+    /// Other settings for some zones. The longest zone wins.
+    pub zones: Vec<ZoneCacheConfig>,
+}
+
+/// How the names of one zone are cached. A key that is left out has its value in `dns.cache`.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct ZoneCacheConfig {
+    /// This name and every name below it.
+    pub zone: Domain,
+    /// With `false`, its answers are passed on and not kept.
+    pub enabled: Option<bool>,
+    /// Longer TTLs are cut to this.
+    pub max_ttl: Option<Period>,
+    /// The same for NXDOMAIN and empty answers.
+    pub max_denial_ttl: Option<Period>,
+    /// Whether a name that is asked for in the last tenth of its TTL is fetched again.
+    pub prefetch: Option<bool>,
+    /// How long after its TTL an answer is still given while its upstreams fail.
+    pub serve_stale: Option<Period>,
 }
 
 impl Default for DnsCacheConfig {
@@ -125,6 +156,7 @@ impl Default for DnsCacheConfig {
             max_denial_ttl: Period::seconds(30),
             prefetch: true,
             serve_stale: Period::seconds(3600),
+            zones: Vec::new(),
         }
     }
 }

@@ -1,8 +1,11 @@
 //! The `dns` section.
 
+mod clients;
 mod domain;
 mod forward;
+mod records;
 mod rules;
+mod zones;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -13,9 +16,12 @@ use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::clients::{AclAction, AclRule, Dns64Config, RateLimitConfig};
 pub use self::domain::{Domain, NamePattern};
-pub use self::forward::{DnsCacheConfig, UpstreamAddress, UpstreamPolicy, UpstreamTransport};
+pub use self::forward::{DnsCacheConfig, UpstreamAddress, UpstreamPolicy, UpstreamTransport, ZoneCacheConfig};
+pub use self::records::{RecordData, RecordKind, RecordName, StaticRecord};
 pub use self::rules::{FixedAnswer, FixedResult, QueryLogConfig, QueryResult, QueryType, Rewrite};
+pub use self::zones::{ExternalZone, ZoneFile};
 use super::values::ranges;
 use super::{Faults, Period, needs_restart, schema};
 use crate::model::ServiceKey;
@@ -56,6 +62,9 @@ pub struct DnsConfig {
     #[serde(deserialize_with = "ranges")]
     #[schemars(with = "Vec<schema::Range>")]
     pub allow: Vec<IpNet>,
+    /// Rules for the queries of those clients. The first match wins, and a query that matches none is allowed.
+    pub acl: Vec<AclRule>,
+    pub rate_limit: RateLimitConfig,
 
     /// The zone of cluster names. It must be the one that the kubelets give to pods.
     pub cluster_domain: Domain,
@@ -63,6 +72,26 @@ pub struct DnsConfig {
     pub ttl: Period,
     /// Whether `1-2-3-4.NAMESPACE.pod` names resolve to the address that they spell.
     pub pod_names: bool,
+    /// Whether such a name resolves only for a pod of this node, or a ready endpoint, in that namespace. It needs the
+    /// right to watch Pods.
+    pub verify_pod_names: bool,
+    /// Whether an endpoint with no hostname is named after its pod, and not its address.
+    #[schemars(transform = needs_restart)]
+    pub endpoint_pod_names: bool,
+    /// Whether a Service with a ClusterIP and no ready endpoint gets NXDOMAIN.
+    pub ignore_empty_services: bool,
+    /// Whether the daemon goes through a pod's search list for it, so that a look-up takes one round trip. It needs the
+    /// right to watch Pods.
+    pub autopath: bool,
+    /// The search domains that the kubelet gives to pods after the cluster's, for `autopath`. By default, those in
+    /// `resolvConf`.
+    pub node_search: Option<Vec<Domain>>,
+    /// Whether ServiceImports are served, in `clustersetDomain`.
+    pub multicluster: bool,
+    /// The zone of multicluster Services.
+    pub clusterset_domain: Domain,
+    /// Zones that give Services' addresses outside the cluster.
+    pub external_zones: Vec<ExternalZone>,
 
     /// With `false`, no query leaves the node, for a stub zone either, and external names get NXDOMAIN.
     pub forward: bool,
@@ -73,6 +102,8 @@ pub struct DnsConfig {
     pub resolv_conf: PathBuf,
     /// Zones with resolvers of their own. The longest zone wins, even inside the cluster domain.
     pub stub_zones: BTreeMap<Domain, Vec<UpstreamAddress>>,
+    /// Zones whose names are not forwarded, and get NXDOMAIN. A stub zone inside one is forwarded.
+    pub forward_except: Vec<Domain>,
     /// Which of a zone's healthy upstreams is asked first.
     pub upstream_policy: UpstreamPolicy,
     /// The PEM certificates that `tls://` upstreams are checked against. By default, the system's.
@@ -83,12 +114,17 @@ pub struct DnsConfig {
     pub hosts: BTreeMap<Domain, Vec<IpAddr>>,
     /// A file of more such names, in the format of /etc/hosts. It is followed as it changes.
     pub hosts_file: Option<PathBuf>,
-    /// How long clients may keep the addresses of hosts and fixed answers.
+    /// How long clients may keep hosts, records and fixed answers.
     pub hosts_ttl: Period,
+    /// Single records of any common type, and wildcards.
+    pub records: Vec<StaticRecord>,
+    /// Whole zones, from zone files.
+    pub zone_files: Vec<ZoneFile>,
     /// Names that are answered as other names. The first match wins.
     pub rewrites: Vec<Rewrite>,
     /// Fixed answers for whole zones. The first match wins.
     pub answers: Vec<FixedAnswer>,
+    pub dns64: Dns64Config,
     pub query_log: QueryLogConfig,
 
     /// Threads for each UDP listener. With 0, one for every four CPUs, from 1 to 4.
@@ -96,9 +132,10 @@ pub struct DnsConfig {
     pub threads: u8,
     /// The largest reply over UDP, in bytes, whatever the client offers.
     pub max_udp_size: u16,
-    /// Open TCP connections. One more closes the one that has been idle longest.
+    /// Open TCP connections. One more closes the idlest one of the client that has most.
     pub max_tcp_connections: u16,
-    /// Different questions that the upstreams of one zone are working on. More get SERVFAIL.
+    /// Different questions that the upstreams of one zone are working on. One client gets four fifths at most. More get
+    /// SERVFAIL.
     pub max_concurrent: u16,
 }
 
@@ -115,21 +152,35 @@ impl Default for DnsConfig {
             listen: Vec::new(),
             endpoint_port: 0,
             allow: Vec::new(),
-            cluster_domain: Domain::cluster_local(),
+            acl: Vec::new(),
+            rate_limit: RateLimitConfig::default(),
+            cluster_domain: Domain::known("cluster.local"),
             ttl: Period::seconds(5),
             pod_names: true,
+            verify_pod_names: false,
+            endpoint_pod_names: false,
+            ignore_empty_services: false,
+            autopath: false,
+            node_search: None,
+            multicluster: false,
+            clusterset_domain: Domain::known("clusterset.local"),
+            external_zones: Vec::new(),
             forward: true,
             upstreams: Vec::new(),
             resolv_conf: "/etc/resolv.conf".into(),
             stub_zones: BTreeMap::new(),
+            forward_except: Vec::new(),
             upstream_policy: UpstreamPolicy::Random,
             ca_file: None,
             cache: DnsCacheConfig::default(),
             hosts: BTreeMap::new(),
             hosts_file: None,
             hosts_ttl: Period::seconds(30),
+            records: Vec::new(),
+            zone_files: Vec::new(),
             rewrites: Vec::new(),
             answers: Vec::new(),
+            dns64: Dns64Config::default(),
             query_log: QueryLogConfig::default(),
             threads: 0,
             max_udp_size: 1232,
@@ -140,6 +191,11 @@ impl Default for DnsConfig {
 }
 
 impl DnsConfig {
+    /// Whether answers depend on the node's Pods.
+    pub fn needs_pods(&self) -> bool {
+        self.autopath || self.verify_pod_names
+    }
+
     pub(super) fn validate(&self, faults: &mut Faults) {
         if self.port == 0 {
             faults.add("dns.port", "expected a port from 1 to 65535");
@@ -163,7 +219,14 @@ impl DnsConfig {
         for (name, _) in self.hosts.iter().filter(|(_, addresses)| addresses.is_empty()) {
             faults.add(format!("dns.hosts.{name}"), "expected at least one address");
         }
+        if self.verify_pod_names && !self.pod_names {
+            faults.add("dns.verifyPodNames", "there are no such names to verify, since dns.podNames is false");
+        }
         self.validate_forwarding(faults);
+        self.validate_records(faults);
+        self.validate_zones(faults);
+        self.rate_limit.validate(faults);
+        self.dns64.validate(faults);
         for (index, rewrite) in self.rewrites.iter().enumerate() {
             rewrite.validate(&format!("dns.rewrites[{index}]"), faults);
         }

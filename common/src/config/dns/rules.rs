@@ -5,17 +5,21 @@ use std::net::IpAddr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Domain, NamePattern, check_ttl};
+use super::{Domain, NamePattern, RecordData, RecordKind, check_ttl};
 use crate::config::{Faults, Period};
 
-/// Answers a name as if another had been asked. Exactly one of `name`, `suffix` and `regex` is set.
+/// Answers a name as if another had been asked. Exactly one of `name`, `suffix`, `substring` and `regex` is set.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Rewrite {
+    /// Only names in this zone.
+    pub zone: Option<Domain>,
     /// Matches this one name.
     pub name: Option<Domain>,
     /// Matches whole labels at the end of a name, which `to` replaces.
     pub suffix: Option<Domain>,
+    /// Matches text anywhere in a name with its final dot. `to` replaces each occurrence.
+    pub substring: Option<String>,
     /// Matches a whole name, with or without its final dot, in any case.
     pub regex: Option<NamePattern>,
     /// The name to answer with. After `regex`, `{1}` stands for its first group, and so on.
@@ -35,9 +39,20 @@ impl Rewrite {
     }
 
     pub(super) fn validate(&self, key: &str, faults: &mut Faults) {
-        let matchers = [self.name.is_some(), self.suffix.is_some(), self.regex.is_some()];
+        let matchers = [self.name.is_some(), self.suffix.is_some(), self.substring.is_some(), self.regex.is_some()];
         if matchers.into_iter().filter(|set| *set).count() != 1 {
-            return faults.add(key, "expected exactly one of name, suffix and regex");
+            return faults.add(key, "expected exactly one of name, suffix, substring and regex");
+        }
+        if let Some(substring) = &self.substring {
+            let is_part = |text: &str| format!("a{text}a").parse::<Domain>().is_ok();
+            for (field, is_sound) in
+                [("substring", !substring.is_empty() && is_part(substring)), ("to", is_part(&self.to))]
+            {
+                if !is_sound {
+                    faults.add(format!("{key}.{field}"), "expected a part of a domain name, such as -staging.");
+                }
+            }
+            return;
         }
         let groups = self.regex.as_ref().map_or(0, |pattern| pattern.regex().captures_len());
         let cause = match self.expand(|number| (number < groups).then_some("x")) {
@@ -49,7 +64,7 @@ impl Rewrite {
     }
 }
 
-/// The answer for a zone and every name in it. Exactly one of `addresses` and `result` is set.
+/// The answer for a zone and every name in it. It has either `result`, or `addresses` and `records`.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct FixedAnswer {
@@ -63,16 +78,27 @@ pub struct FixedAnswer {
     /// The A and AAAA records to give.
     #[serde(default)]
     pub addresses: Vec<IpAddr>,
+    /// Records of other types to give.
+    #[serde(default)]
+    pub records: Vec<RecordData>,
     /// A negative answer to give. `empty` says that the name exists and has no such record.
     pub result: Option<FixedResult>,
-    /// How long clients may keep the addresses. By default, `dns.hostsTtl`.
+    /// How long clients may keep the records. By default, `dns.hostsTtl`.
     pub ttl: Option<Period>,
 }
 
 impl FixedAnswer {
     pub(super) fn validate(&self, key: &str, faults: &mut Faults) {
-        if self.addresses.is_empty() == self.result.is_none() {
-            faults.add(key, "expected either addresses or result");
+        let count = self.addresses.len() + self.records.len();
+        if (count == 0) == self.result.is_none() {
+            faults.add(key, "expected either addresses or records, or else result");
+        }
+        for (index, RecordData { kind, value }) in self.records.iter().enumerate() {
+            if let Err(cause) = kind.data(value) {
+                faults.add(format!("{key}.records[{index}].value"), cause);
+            } else if *kind == RecordKind::Cname && count > 1 {
+                faults.add(format!("{key}.records[{index}]"), "a name with a CNAME can have no other record");
+            }
         }
         if self.result == Some(FixedResult::Nxdomain) && !self.types.is_empty() {
             faults.add(format!("{key}.types"), "nxdomain says that a name exists for no type: use `result: empty`");

@@ -34,6 +34,27 @@ fn a_wrong_setting_is_named_with_its_cause() {
         ("rewrites: [{regex: '(a)', to: '$1.test'}]", "{1} may stand for"),
         ("answers: [{zone: a.test}]", "dns.answers[0]: expected either"),
         ("answers: [{zone: a.test, types: [AAAA], result: nxdomain}]", "use `result: empty`"),
+        ("answers: [{zone: a.test, addresses: ['::1'], records: [{type: CNAME, value: b}]}]", "no other record"),
+        ("rewrites: [{substring: '', to: a}]", "dns.rewrites[0].substring: expected a part"),
+        ("rewrites: [{substring: a, to: 'b c'}]", "dns.rewrites[0].to: expected a part"),
+        ("records: [{name: 'a.*.test', type: A, value: 192.0.2.1}]", "may only be the first label"),
+        ("records: [{name: a.test, type: MX, value: mail.test}]", "such as `10 mail.corp.example`"),
+        ("records: [{name: a.test, type: A, value: 192.0.2.1 192.0.2.2}]", "a record of its own"),
+        ("records: [{name: a.test, type: TXT, value: x}, {name: A.test., type: CNAME, value: b}]", "has a CNAME"),
+        ("zoneFiles: [{zone: a.test}]", "dns.zoneFiles[0]: expected either path or text"),
+        ("zoneFiles: [{zone: a.test, text: 'www A nowhere'}]", "in the zone's own text, line 1: "),
+        ("zoneFiles: [{zone: cluster.local, path: /db}]", "is also dns.clusterDomain"),
+        ("externalZones: [{zone: a.test}, {zone: A.test}]", "is also dns.externalZones[0].zone"),
+        (
+            "{multicluster: true, clustersetDomain: clusterset.local, stubZones: {clusterset.local: [192.0.2.1]}}",
+            "is also in dns.stubZones",
+        ),
+        ("{forwardExcept: [a.test], stubZones: {a.test: [192.0.2.1]}}", "also in dns.forwardExcept"),
+        ("cache: {zones: [{zone: a.test}, {zone: a.test.}]}", "listed twice"),
+        ("acl: [{action: block, clients: [10.0.0.0/33]}]", "from 0 to 32"),
+        ("rateLimit: {burst: 5}", "no effect without queriesPerSecond"),
+        ("dns64: {prefix: '64:ff9b::/80'}", "dns.dns64.prefix: expected a prefix of"),
+        ("{podNames: false, verifyPodNames: true}", "dns.podNames is false"),
     ] {
         let faults = Config::parse(&format!("dns:\n  {setting}\n")).unwrap_err();
         assert!(faults[0].to_string().contains(expected) && faults[0].line == Some(2), "{setting} gave {faults:?}");

@@ -1,4 +1,4 @@
-//! Finds which kinds of policy are installed, and in which version. A list cannot tell: RBAC refuses it with 403
+//! Finds which custom kinds are installed, and in which version. A list cannot tell: RBAC refuses it with 403
 //! whether or not the kind exists. Any client may read the discovery documents.
 
 use std::collections::BTreeMap;
@@ -69,8 +69,13 @@ impl<'a> Discovery<'a> {
         if kind == PolicyKind::Kubernetes {
             return Ok(Some(NETWORK_POLICIES.into()));
         }
-        let (installed, resource) = (self.document("/apis").await?.groups.unwrap_or_default(), kind.resource());
-        for name in kind.groups() {
+        self.find(kind.groups(), &kind.resource()).await
+    }
+
+    /// The path that lists a resource, in the first of these groups that has it.
+    pub async fn find(&self, groups: &[&str], resource: &str) -> Result<Option<String>, String> {
+        let installed = self.document("/apis").await?.groups.unwrap_or_default();
+        for name in groups {
             let Some(group) = installed.iter().find(|group| group.name == *name) else { continue };
             for Version { version } in &group.versions {
                 let path = format!("/apis/{name}/{version}");

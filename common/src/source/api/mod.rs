@@ -1,5 +1,6 @@
 //! Objects from a Kubernetes API server.
 
+mod aside;
 mod authorities;
 mod connection;
 mod discovery;
@@ -87,6 +88,7 @@ fn proxy_url(file: &Kubeconfig) -> Option<String> {
 pub struct Api {
     servers: Servers,
     node_name: String,
+    keeps_pod_names: bool,
     watches: Mutex<BTreeMap<Kind, WatchHealth>>,
 }
 
@@ -127,8 +129,14 @@ impl Api {
         Ok(Self {
             servers: Servers::new(config, proxies, urls)?,
             node_name: node_name.to_owned(),
+            keeps_pod_names: false,
             watches: Mutex::default(),
         })
+    }
+
+    /// Whether each endpoint keeps the name of its pod. That about doubles the memory that endpoints take.
+    pub fn keeping_pod_names(self, keeps_pod_names: bool) -> Self {
+        Self { keeps_pod_names, ..self }
     }
 
     /// Adds the API servers' own addresses to those that are tried, in place of the ones learned before.

@@ -7,12 +7,12 @@ use super::{Api, ApiError, WatchHealth};
 use crate::cache::Event;
 use crate::model::{Kind, Object, ObjectRef, ServiceKey};
 use crate::source::Feed;
-use crate::source::decode::{self, Decoded, Encoded};
+use crate::source::decode::{self, Decoded, Encoded, Scope};
 
 /// How often to look again for a kind that the cluster does not offer.
 const ABSENT_PAUSE: Duration = Duration::from_secs(300);
 /// The same for one that we may not read.
-const FORBIDDEN_PAUSE: Duration = Duration::from_secs(30);
+pub(super) const FORBIDDEN_PAUSE: Duration = Duration::from_secs(30);
 
 /// `only` narrows a watch of Endpoints to those of one Service.
 pub(super) async fn follow(api: &Api, kind: Kind, only: Option<ServiceKey>, feed: &Feed) {
@@ -21,6 +21,7 @@ pub(super) async fn follow(api: &Api, kind: Kind, only: Option<ServiceKey>, feed
         resource: kind.resource().into(),
         path: kind.path(only.as_ref().map(ServiceKey::namespace)),
         selector: name.map(|name| format!("metadata.name={name}")),
+        label_selector: None,
         prefers_protobuf: decode::reads_protobuf(kind),
         is_large: matches!(kind, Kind::Service | Kind::EndpointSlice | Kind::Endpoints) && only.is_none(),
     };
@@ -66,7 +67,8 @@ impl Store for Objects<'_> {
     type Item = (Object, Option<SystemTime>);
 
     fn decode(&self, object: Encoded<'_>) -> (Self::Item, String) {
-        let Decoded { object, resource_version, triggered } = decode::decode(self.kind, object, &self.api.node_name);
+        let scope = Scope { node_name: &self.api.node_name, pod_names: self.api.keeps_pod_names };
+        let Decoded { object, resource_version, triggered } = decode::decode(self.kind, object, scope);
         ((object, triggered), resource_version)
     }
 

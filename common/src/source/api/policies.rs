@@ -113,8 +113,7 @@ async fn follow(api: &Api, discovery: &Discovery<'_>, mut store: OneKind<'_>) {
 }
 
 async fn follow_until_refused<'a>(api: &Api, path: String, store: OneKind<'a>) -> OneKind<'a> {
-    let resource = format!("policies of kind {}", store.kind);
-    let collection = Collection { resource, path, selector: None, prefers_protobuf: false, is_large: false };
+    let collection = Collection::json(&format!("policies of kind {}", store.kind), &path);
     let mut watcher = Watcher::new(api, collection, store);
     loop {
         let server = api.servers.current();

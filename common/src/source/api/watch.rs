@@ -20,14 +20,25 @@ const MAX_EVENT: usize = 16 << 20;
 const MAX_THROTTLES: u32 = 3;
 
 /// Which objects to ask for, and how.
+#[derive(Clone)]
 pub(super) struct Collection {
     /// Names them in the log.
     pub resource: String,
     pub path: String,
+    /// By field.
     pub selector: Option<String>,
+    pub label_selector: Option<String>,
     pub prefers_protobuf: bool,
     /// It is listed from the server's cache, since etcd cannot list it for thousands of nodes at once.
     pub is_large: bool,
+}
+
+impl Collection {
+    /// All objects at `path`, as JSON.
+    pub fn json(resource: &str, path: &str) -> Self {
+        let (resource, path) = (resource.into(), path.into());
+        Self { resource, path, selector: None, label_selector: None, prefers_protobuf: false, is_large: false }
+    }
 }
 
 pub(super) enum Update<T> {
@@ -185,13 +196,16 @@ impl<'a, S: Store> Watcher<'a, S> {
     /// It comes from etcd, so a server that is cut off from that fails here.
     async fn latest_version(&self, server: &Server) -> Result<Option<u64>, ApiError> {
         let mut pages = self.pages(server);
-        pages.params.limit = Some(1);
+        // With a selector, etcd would go on reading until it has found one.
+        (pages.params.limit, pages.params.label_selector) = (Some(1), None);
+        pages.params.field_selector.take_if(|_| self.collection.is_large);
         pages.next(|_| ()).await?;
         Ok(pages.version.parse().ok())
     }
 
     fn pages<'s>(&self, server: &'s Server) -> Pages<'s> {
         let mut pages = Pages::new(server, &self.collection.path, self.collection.selector.clone());
+        pages.params.label_selector.clone_from(&self.collection.label_selector);
         pages.prefers_protobuf = self.collection.prefers_protobuf;
         pages
     }
@@ -230,6 +244,7 @@ impl<'a, S: Store> Watcher<'a, S> {
     async fn watch(&mut self, server: &Server) -> Result<(), ApiError> {
         let params = WatchParams {
             field_selector: self.collection.selector.clone(),
+            label_selector: self.collection.label_selector.clone(),
             timeout: Some(rand::random_range(200..290)),
             ..WatchParams::default()
         };

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::slice::{Port, locality, ports};
-use super::{Encoded, Metadata, Problems, Text, list, text};
+use super::slice::{Port, Reference, locality, pod_name, ports};
+use super::{Encoded, Metadata, Problems, Scope, Text, list, text};
 use crate::model::{Body, Endpoint, EndpointDetails, Family, Locality, ServiceKey, Slice, is_dns_label};
 use crate::source::protobuf::{Decode, Malformed, Value, field, message};
 
@@ -30,12 +30,13 @@ struct Address<'a> {
     ip: Option<Text<'a>>,
     hostname: Option<Text<'a>>,
     node_name: Option<Text<'a>>,
+    target_ref: Option<Reference<'a>>,
 }
 
 message! {
     Wire<'a> { 1 => metadata, 2 => subsets }
     Subset<'a> { 1 => addresses, 2 => not_ready_addresses, 3 => ports }
-    Address<'a> { 1 => ip, 3 => hostname, 4 => node_name }
+    Address<'a> { 1 => ip, 2 => target_ref, 3 => hostname, 4 => node_name }
 }
 
 /// It has the fields of a slice's port, but protobuf numbers them differently.
@@ -60,7 +61,7 @@ impl<'a> Decode<'a> for SubsetPort<'a> {
 
 pub(super) fn decode<'a>(
     object: Encoded<'a>,
-    node_name: &str,
+    scope: Scope<'_>,
     problems: &mut Problems,
 ) -> serde_json::Result<(Metadata<'a>, Body)> {
     let Wire { metadata, subsets } = object.decode()?;
@@ -73,7 +74,7 @@ pub(super) fn decode<'a>(
         let ports = ports(list(&subset.ports).iter().map(|port| &port.0), problems);
         let ready = list(&subset.addresses).iter().map(|address| (address, true));
         let all = ready.chain(list(&subset.not_ready_addresses).iter().map(|address| (address, false)));
-        let all: Vec<_> = all.filter_map(|(address, ready)| endpoint(address, ready, node_name, problems)).collect();
+        let all: Vec<_> = all.filter_map(|(address, ready)| endpoint(address, ready, scope, problems)).collect();
         for family in Family::ALL {
             let endpoints: Box<[_]> = all.iter().filter(|it| Family::of(it.address) == family).cloned().collect();
             if !endpoints.is_empty() {
@@ -84,6 +85,7 @@ pub(super) fn decode<'a>(
                     family,
                     ports: ports.clone(),
                     endpoints,
+                    source_cluster: None,
                 }));
             }
         }
@@ -91,15 +93,16 @@ pub(super) fn decode<'a>(
     Ok((metadata, Body::Endpoints(slices.into())))
 }
 
-fn endpoint(wire: &Address, ready: bool, node_name: &str, problems: &mut Problems) -> Option<Endpoint> {
-    let hostname = text(&wire.hostname).filter(|hostname| is_dns_label(hostname));
+fn endpoint(wire: &Address, ready: bool, scope: Scope<'_>, problems: &mut Problems) -> Option<Endpoint> {
+    let hostname = text(&wire.hostname).filter(|hostname| is_dns_label(hostname)).map(Into::into);
+    let details = EndpointDetails { hostname, pod_name: pod_name(&wire.target_ref, scope), ..Default::default() };
     Some(Endpoint {
         address: problems.address("address", text(&wire.ip)?)?,
         ready,
         serving: ready,
         terminating: false,
-        node: locality(text(&wire.node_name), node_name),
+        node: locality(text(&wire.node_name), scope.node_name),
         node_hint: Locality::Unstated,
-        details: hostname.map(|name| Box::new(EndpointDetails { hostname: Some(name.into()), ..Default::default() })),
+        details: (details != EndpointDetails::default()).then(|| Box::new(details)),
     })
 }

@@ -1,8 +1,10 @@
 //! Decodes Kubernetes objects into the model. A bad field costs only that field, and a bad object only that object.
 
 mod address;
+pub(super) mod clusterset;
 mod endpoints;
 mod node;
+pub(super) mod pod;
 pub(super) mod policy;
 mod service;
 mod slice;
@@ -132,6 +134,8 @@ macro_rules! map {
 map!(Labels {
     "k8s-app" => app,
     "kubernetes.io/service-name" => service_name,
+    "multicluster.kubernetes.io/service-name" => import_name,
+    "multicluster.kubernetes.io/source-cluster" => source_cluster,
     "service.kubernetes.io/service-proxy-name" => proxy_name,
     "topology.kubernetes.io/zone" => zone,
 });
@@ -199,16 +203,46 @@ pub(crate) struct Decoded {
     pub triggered: Option<SystemTime>,
 }
 
-/// Decodes one object for the daemon on `node_name`. It never fails: what cannot be decoded comes back unused, with
-/// its name and the cause.
-pub(crate) fn decode(kind: Kind, object: Encoded<'_>, node_name: &str) -> Decoded {
+/// An object of a kind that the cache does not hold.
+pub(super) struct Aside<T> {
+    /// With its namespace.
+    pub name: String,
+    /// `None` if it is of no use.
+    pub item: Option<T>,
+    pub resource_version: String,
+}
+
+impl<T> Aside<T> {
+    fn new(json: &str, item: Option<T>) -> Self {
+        let metadata = identify(Encoded::Json(json)).unwrap_or_default();
+        let resource_version = text(&metadata.resource_version).unwrap_or_default().to_owned();
+        Self { name: [metadata.namespace(), metadata.name()].join("/"), item, resource_version }
+    }
+}
+
+/// What of an object matters to this daemon.
+#[derive(Clone, Copy)]
+pub(crate) struct Scope<'a> {
+    pub node_name: &'a str,
+    /// Whether endpoints keep the names of their pods.
+    pub pod_names: bool,
+}
+
+impl<'a> Scope<'a> {
+    pub fn whole(node_name: &'a str) -> Self {
+        Self { node_name, pod_names: true }
+    }
+}
+
+/// Decodes one object. It never fails: what cannot be decoded comes back unused, with its name and the cause.
+pub(crate) fn decode(kind: Kind, object: Encoded<'_>, scope: Scope<'_>) -> Decoded {
     let mut problems = Problems::default();
     let decoded = match kind {
         Kind::Service => service::decode(object, &mut problems),
-        Kind::EndpointSlice => slice::decode(object, node_name, &mut problems),
-        Kind::Endpoints => endpoints::decode(object, node_name, &mut problems),
+        Kind::EndpointSlice => slice::decode(object, scope, &mut problems),
+        Kind::Endpoints => endpoints::decode(object, scope, &mut problems),
         Kind::Namespace => identify(object).map(|metadata| (metadata, Body::Namespace)),
-        Kind::Node => node::decode(object.json(), node_name, &mut problems),
+        Kind::Node => node::decode(object.json(), scope.node_name, &mut problems),
         Kind::ServiceCidr => address::service_cidr(object.json(), &mut problems),
     };
     let (metadata, body) = decoded.unwrap_or_else(|error| {

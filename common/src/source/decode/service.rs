@@ -80,6 +80,7 @@ struct LoadBalancer<'a> {
 #[serde(rename_all = "camelCase", bound(deserialize = "'de: 'a"))]
 struct Ingress<'a> {
     ip: Option<Text<'a>>,
+    hostname: Option<Text<'a>>,
     ip_mode: Option<Text<'a>>,
 }
 
@@ -95,7 +96,7 @@ message! {
     ClientIp { 1 => timeout_seconds }
     Status<'a> { 1 => load_balancer }
     LoadBalancer<'a> { 1 => ingress }
-    Ingress<'a> { 1 => ip, 3 => ip_mode }
+    Ingress<'a> { 1 => ip, 2 => hostname, 3 => ip_mode }
 }
 
 pub(super) fn decode<'a>(object: Encoded<'a>, problems: &mut Problems) -> serde_json::Result<(Metadata<'a>, Body)> {
@@ -153,12 +154,16 @@ fn policy(field: &str, value: &Option<Text>, problems: &mut Problems) -> Traffic
 
 fn external_name(spec: &Spec, problems: &mut Problems) -> Option<Target> {
     let written = text(&spec.external_name).unwrap_or_default();
-    let name = written.strip_suffix('.').unwrap_or(written).to_ascii_lowercase();
-    if name.len() > MAX_NAME || !name.split('.').all(is_dns_label) {
+    let name = host_name(written);
+    if name.is_none() {
         problems.note(format_args!("it is not served: externalName {written:?} is not a DNS name"));
-        return None;
     }
-    Some(Target::ExternalName(name.into()))
+    name.map(Target::ExternalName)
+}
+
+fn host_name(written: &str) -> Option<Box<str>> {
+    let name = written.strip_suffix('.').unwrap_or(written).to_ascii_lowercase();
+    (name.len() <= MAX_NAME && name.split('.').all(is_dns_label)).then(|| name.into())
 }
 
 fn cluster_ips(spec: &Spec, problems: &mut Problems) -> Option<Target> {
@@ -216,17 +221,21 @@ fn exposure(spec: &Spec, ingress: &[Ingress], problems: &mut Problems) -> Exposu
     if text(&spec.r#type) != Some("LoadBalancer") {
         return Exposure { policy, external_ips, ..Exposure::default() };
     }
-    let vip = |ingress: &Ingress| match choice("ipMode", &ingress.ip_mode, &["VIP", "Proxy"], problems) {
-        "VIP" => problems.address("load balancer address", text(&ingress.ip)?),
-        _ => None,
-    };
-    let load_balancer_ips = ingress.iter().filter_map(vip).collect();
+    let (mut load_balancer_ips, mut proxy_ips) = (Vec::new(), Vec::new());
+    for ingress in ingress {
+        let is_vip = choice("ipMode", &ingress.ip_mode, &["VIP", "Proxy"], problems) == "VIP";
+        let address = text(&ingress.ip).and_then(|address| problems.address("load balancer address", address));
+        (if is_vip { &mut load_balancer_ips } else { &mut proxy_ips }).extend(address);
+    }
+    let mut hostnames = ingress.iter().filter(|it| text(&it.ip).is_none()).filter_map(|it| text(&it.hostname));
     let ranges = list(&spec.load_balancer_source_ranges);
     let health_check_port = spec.health_check_node_port.filter(|port| *port != 0 && policy == TrafficPolicy::Local);
     Exposure {
         policy,
         external_ips,
         load_balancer_ips,
+        proxy_ips,
+        load_balancer_hostname: hostnames.find_map(host_name),
         source_ranges: (!ranges.is_empty()).then(|| problems.ranges("source range", ranges)),
         health_check_port: health_check_port.and_then(|port| problems.port_number("healthCheckNodePort", port)),
     }

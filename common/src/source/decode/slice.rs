@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::{Encoded, Metadata, Problems, Text, list, text};
+use super::{Encoded, Metadata, Problems, Scope, Text, from_json, list, text};
 use crate::model::{Body, Endpoint, EndpointDetails, Family, Locality, ServiceKey, Slice, SlicePort, is_dns_label};
 use crate::source::protobuf::message;
 
@@ -32,7 +32,14 @@ struct WireEndpoint<'a> {
     conditions: Option<Conditions>,
     hostname: Option<Text<'a>>,
     node_name: Option<Text<'a>>,
+    target_ref: Option<Reference<'a>>,
     hints: Option<Hints<'a>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(bound(deserialize = "'de: 'a"))]
+pub(super) struct Reference<'a> {
+    name: Option<Text<'a>>,
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -58,7 +65,8 @@ struct Hint<'a> {
 message! {
     Wire<'a> { 1 => metadata, 2 => endpoints, 3 => ports, 4 => address_type }
     Port<'a> { 1 => name, 2 => protocol, 3 => port }
-    WireEndpoint<'a> { 1 => addresses, 2 => conditions, 3 => hostname, 6 => node_name, 8 => hints }
+    WireEndpoint<'a> { 1 => addresses, 2 => conditions, 3 => hostname, 4 => target_ref, 6 => node_name, 8 => hints }
+    Reference<'a> { 3 => name }
     Conditions { 1 => ready, 2 => serving, 3 => terminating }
     Hints<'a> { 1 => for_zones, 2 => for_nodes }
     Hint<'a> { 1 => name }
@@ -66,22 +74,32 @@ message! {
 
 pub(super) fn decode<'a>(
     object: Encoded<'a>,
-    node_name: &str,
+    scope: Scope<'_>,
     problems: &mut Problems,
 ) -> serde_json::Result<(Metadata<'a>, Body)> {
     let wire: Wire = object.decode()?;
-    let body = slice(&wire, node_name, problems).map_or(Body::Unused, |slice| Body::Slice(Arc::new(slice)));
-    Ok((wire.metadata, body))
+    let labels = wire.metadata.labels.as_ref();
+    let owner = labels.and_then(|labels| text(&labels.service_name));
+    // Other controllers keep slices of their own. One written by hand has most likely lost its label.
+    if owner.is_none() && wire.metadata.resource_version.is_none() && labels.is_none_or(|it| it.import_name.is_none()) {
+        problems.note(format_args!("it is not used: no kubernetes.io/service-name label names its Service"));
+    }
+    let slice = owner.and_then(|owner| slice(&wire, owner, scope, problems));
+    Ok((wire.metadata, slice.map_or(Body::Unused, |slice| Body::Slice(Arc::new(slice)))))
 }
 
-fn slice(wire: &Wire, node_name: &str, problems: &mut Problems) -> Option<Slice> {
-    let Some(owner) = wire.metadata.labels.as_ref().and_then(|labels| text(&labels.service_name)) else {
-        // Other controllers keep slices of their own. One written by hand has most likely lost its label.
-        if wire.metadata.resource_version.is_none() {
-            problems.note(format_args!("it is not used: no kubernetes.io/service-name label names its Service"));
-        }
-        return None;
-    };
+/// The slice as one of the ServiceImport that its label names.
+pub(super) fn of_import(json: &str) -> Option<Slice> {
+    let wire: Wire = from_json(json).ok()?;
+    let labels = wire.metadata.labels.as_ref()?;
+    // A cluster's id may be two labels (KEP-1645).
+    let cluster = text(&labels.source_cluster).map(str::to_ascii_lowercase);
+    let source_cluster = cluster.filter(|id| id.split('.').count() <= 2 && id.split('.').all(is_dns_label));
+    let slice = slice(&wire, text(&labels.import_name)?, Scope::whole(""), &mut Problems::default())?;
+    Some(Slice { source_cluster: source_cluster.map(Into::into), ..slice })
+}
+
+fn slice(wire: &Wire, owner: &str, scope: Scope<'_>, problems: &mut Problems) -> Option<Slice> {
     let Some(service) = ServiceKey::new(wire.metadata.namespace(), owner) else {
         problems.note(format_args!("it is not used: no Service can be called {owner:?} in its namespace"));
         return None;
@@ -96,8 +114,9 @@ fn slice(wire: &Wire, node_name: &str, problems: &mut Problems) -> Option<Slice>
     };
     let ports = ports(list(&wire.ports), problems);
     let mut endpoints = Vec::with_capacity(list(&wire.endpoints).len());
-    endpoints.extend(list(&wire.endpoints).iter().filter_map(|wire| endpoint(wire, family, node_name, problems)));
-    Some(Slice { name: wire.metadata.name().into(), service, family, ports, endpoints: endpoints.into() })
+    endpoints.extend(list(&wire.endpoints).iter().filter_map(|wire| endpoint(wire, family, scope, problems)));
+    let name = wire.metadata.name().into();
+    Some(Slice { name, service, family, ports, endpoints: endpoints.into(), source_cluster: None })
 }
 
 /// A port without a number means all ports, which no proxy serves.
@@ -109,7 +128,7 @@ pub(super) fn ports<'a>(wire: impl IntoIterator<Item = &'a Port<'a>>, problems: 
     wire.into_iter().filter_map(port).collect()
 }
 
-fn endpoint(wire: &WireEndpoint, family: Family, node_name: &str, problems: &mut Problems) -> Option<Endpoint> {
+fn endpoint(wire: &WireEndpoint, family: Family, scope: Scope<'_>, problems: &mut Problems) -> Option<Endpoint> {
     let mut addresses = list(&wire.addresses).iter().filter_map(|Text(text)| {
         let address = problems.address("address", text)?;
         if Family::of(address) != family {
@@ -131,6 +150,7 @@ fn endpoint(wire: &WireEndpoint, family: Family, node_name: &str, problems: &mut
         wire.hints.as_ref().map(|hints| (list(&hints.for_zones), list(&hints.for_nodes))).unwrap_or_default();
     let details = EndpointDetails {
         hostname: hostname.map(Into::into),
+        pod_name: pod_name(&wire.target_ref, scope),
         more_addresses,
         zone_hints: zones.iter().filter_map(|hint| text(&hint.name)).map(Into::into).collect(),
     };
@@ -140,10 +160,14 @@ fn endpoint(wire: &WireEndpoint, family: Family, node_name: &str, problems: &mut
         ready: conditions.ready.unwrap_or(true),
         serving: conditions.serving.unwrap_or(true),
         terminating: conditions.terminating.unwrap_or(false),
-        node: locality(text(&wire.node_name), node_name),
-        node_hint: locality(nodes.iter().filter_map(|hint| text(&hint.name)), node_name),
+        node: locality(text(&wire.node_name), scope.node_name),
+        node_hint: locality(nodes.iter().filter_map(|hint| text(&hint.name)), scope.node_name),
         details: (details != EndpointDetails::default()).then(|| Box::new(details)),
     })
+}
+
+pub(super) fn pod_name(target: &Option<Reference>, scope: Scope<'_>) -> Option<Box<str>> {
+    text(&target.as_ref().filter(|_| scope.pod_names)?.name).filter(|name| is_dns_label(name)).map(Into::into)
 }
 
 pub(super) fn locality<'a>(names: impl IntoIterator<Item = &'a str>, node_name: &str) -> Locality {

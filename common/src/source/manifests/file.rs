@@ -1,9 +1,11 @@
 //! The objects in one YAML or JSON text: several documents, lists, or the output of `kubectl get`.
 
+use std::sync::Arc;
+
 use super::allowance::{Allowance, beyond_limit};
 use super::json::{self, Head};
-use crate::model::{Kind, NetworkPolicy, Object, Policy, PolicyKind};
-use crate::source::decode;
+use crate::model::{Kind, NetworkPolicy, Object, Pod, Policy, PolicyKind, ServiceSpec, Slice};
+use crate::source::decode::{self, Encoded, Scope, clusterset};
 use crate::yaml;
 
 /// Of lists within lists.
@@ -39,11 +41,16 @@ pub(super) struct Contents {
     pub manifest: Manifest,
     /// Of every kind.
     pub policies: Vec<Policy>,
+    pub pods: Vec<Arc<Pod>>,
+    pub imports: Vec<Arc<ServiceSpec>>,
+    pub imported_slices: Vec<Arc<Slice>>,
 }
 
 struct Reader<'a> {
     node_name: &'a str,
     allowance: Allowance,
+    /// For Pods and ServiceImports. Few settings need them, so one beyond it is passed over and fails no file.
+    spare_allowance: Allowance,
     contents: Contents,
 }
 
@@ -57,7 +64,12 @@ struct Lent<'a> {
 
 impl Contents {
     pub fn parse(text: &str, node_name: &str) -> Result<Self, ManifestError> {
-        let reader = Reader { node_name, allowance: Allowance::of_file(text), contents: Self::default() };
+        let reader = Reader {
+            node_name,
+            allowance: Allowance::of_file(text),
+            spare_allowance: Allowance::of_file(text),
+            contents: Self::default(),
+        };
         // JSON is YAML too, but is read much faster as it is, and may be several objects in a row.
         if json::is_valid(text) {
             return reader.read(text);
@@ -102,12 +114,19 @@ impl Reader<'_> {
         };
         // Other groups reuse our names: Knative has a Service, and Antrea a NetworkPolicy.
         let is_foreign = group.is_some_and(|group| !["discovery.k8s.io", "networking.k8s.io"].contains(&group));
-        if is_foreign && policy_kind(kind.trim_end_matches("List")).is_none() {
+        let is_import = group == Some(clusterset::GROUP) && kind.trim_end_matches("List") == "ServiceImport";
+        if is_foreign && !is_import && policy_kind(kind.trim_end_matches("List")).is_none() {
             return Ok(());
         }
         if let Some(kind) = kind.strip_suffix("List") {
             let lent = Lent { kind: Some(kind).filter(|kind| !kind.is_empty()), group, nesting };
             head.items.map_or(Ok(()), |items| self.add(items, lent))?;
+        } else if is_import || kind == "Pod" {
+            match self.spare_allowance.admit(kind, value).map(|()| json::without_repeated_keys(value)) {
+                Ok(json) if is_import => self.contents.imports.extend(clusterset::import(&json).item),
+                Ok(json) => self.contents.pods.extend(decode::pod::decode(&json, self.node_name).item),
+                Err(error) => tracing::debug!("passing over a {kind}: {error}"),
+            }
         } else if let Some(kind) = policy_kind(kind) {
             let json = self.for_decoding(kind.name(), value)?;
             self.contents.policies.push(decode::policy::decode(kind, &json).policy);
@@ -116,7 +135,10 @@ impl Reader<'_> {
             }
         } else if let Some(kind) = Kind::ALL.into_iter().find(|known| known.name() == kind) {
             let json = self.for_decoding(kind.name(), value)?;
-            let object = decode::decode(kind, decode::Encoded::Json(&json), self.node_name).object;
+            if kind == Kind::EndpointSlice && json.contains(clusterset::IMPORT_LABEL) {
+                self.contents.imported_slices.extend(clusterset::slice(&json).item);
+            }
+            let object = decode::decode(kind, Encoded::Json(&json), Scope::whole(self.node_name)).object;
             self.contents.manifest.objects.push(object);
         } else {
             // Passing over a slip in one of our kinds would take its object away in silence.

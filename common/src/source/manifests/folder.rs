@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use super::ManifestError;
 use super::file::Contents;
 use crate::cache::Event;
-use crate::model::{Kind, NetworkPolicy, Policies, PolicyKind, Unreadable};
+use crate::model::{Clusterset, Kind, NetworkPolicy, NodePods, Policies, PolicyKind, Unreadable, Watched};
 use crate::source::{Feed, SourceHealth};
 use crate::text_file;
 
@@ -31,8 +31,10 @@ struct Folder {
     path: PathBuf,
     node_name: String,
     files: Mutex<BTreeMap<PathBuf, (Stamp, Arc<Contents>)>>,
-    /// `None` until the files have been read.
+    /// These are `None` until the files have been read.
     policies: watch::Sender<Option<Policies>>,
+    pods: watch::Sender<Option<NodePods>>,
+    clusterset: watch::Sender<Option<Clusterset>>,
     last_read: Mutex<Option<Instant>>,
     /// Why the folder, or a file in it, cannot be read.
     faults: Mutex<BTreeMap<PathBuf, String>>,
@@ -41,12 +43,14 @@ struct Folder {
 impl ManifestFolder {
     pub fn open(path: &Path, node_name: &str) -> io::Result<Self> {
         fs::read_dir(path)?;
-        let (files, policies, last_read, faults) = Default::default();
+        let (files, policies, pods, clusterset, last_read, faults) = Default::default();
         Ok(Self(Arc::new(Folder {
             path: path.to_owned(),
             node_name: node_name.to_owned(),
             files,
             policies,
+            pods,
+            clusterset,
             last_read,
             faults,
         })))
@@ -76,14 +80,30 @@ impl ManifestFolder {
         known.unwrap_or_else(|| Policies { found: Vec::new(), unreadable: PolicyKind::ALL.map(unread).into() })
     }
 
-    pub(in crate::source) async fn watch_policies(&self, mut changed: impl FnMut(Policies)) {
-        let mut policies = self.0.policies.subscribe();
-        policies.mark_changed();
-        while policies.changed().await.is_ok() {
-            let latest = policies.borrow_and_update().clone();
-            latest.into_iter().for_each(&mut changed);
-        }
+    pub(in crate::source) async fn watch_policies(&self, changed: impl FnMut(Policies)) {
+        report(&self.0.policies, changed).await;
     }
+
+    pub(in crate::source) async fn watch_pods(&self, mut changed: impl FnMut(Watched<NodePods>)) {
+        report(&self.0.pods, |pods| changed(Watched::current(pods))).await;
+    }
+
+    pub(in crate::source) async fn watch_clusterset(&self, mut changed: impl FnMut(Watched<Clusterset>)) {
+        report(&self.0.clusterset, |clusterset| changed(Watched::current(clusterset))).await;
+    }
+}
+
+async fn report<T: Clone>(channel: &watch::Sender<Option<T>>, mut changed: impl FnMut(T)) {
+    let mut values = channel.subscribe();
+    values.mark_changed();
+    while values.changed().await.is_ok() {
+        let latest = values.borrow_and_update().clone();
+        latest.into_iter().for_each(&mut changed);
+    }
+}
+
+fn publish<T: PartialEq>(channel: &watch::Sender<Option<T>>, value: T) {
+    channel.send_if_modified(|known| known.replace(value) != *known);
 }
 
 impl Folder {
@@ -135,8 +155,11 @@ impl Folder {
         }
         let policies = files.values().flat_map(|(_, contents)| &contents.policies);
         let policies: BTreeMap<_, _> = policies.map(|policy| ((policy.kind, &policy.name), policy.clone())).collect();
-        let policies = Some(Policies { found: policies.into_values().collect(), unreadable: Vec::new() });
-        self.policies.send_if_modified(|known| std::mem::replace(known, policies) != *known);
+        publish(&self.policies, Policies { found: policies.into_values().collect(), unreadable: Vec::new() });
+        let all = || files.values().map(|(_, contents)| contents);
+        publish(&self.pods, all().flat_map(|it| it.pods.iter().cloned()).collect());
+        let (imports, slices) = (all().flat_map(|it| &it.imports), all().flat_map(|it| &it.imported_slices));
+        publish(&self.clusterset, Clusterset::new(imports, slices));
         *self.files.lock() = files;
         let page = Event::Listed(objects.into_values().collect());
         Kind::ALL.map(Event::ListStarted).into_iter().chain([page]).chain(Kind::ALL.map(Event::ListFinished)).collect()

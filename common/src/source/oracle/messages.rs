@@ -170,6 +170,8 @@ pub struct Endpoint {
     pub conditions: Option<Conditions>,
     #[prost(string, optional, tag = "3")]
     pub hostname: Option<String>,
+    #[prost(message, optional, tag = "4")]
+    pub target_ref: Option<Reference>,
     #[prost(string, optional, tag = "6")]
     pub node_name: Option<String>,
     #[prost(string, optional, tag = "7")]
@@ -241,6 +243,8 @@ pub struct Subset {
 #[derive(Clone, PartialEq, Message, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Address {
+    #[prost(message, optional, tag = "2")]
+    pub target_ref: Option<Reference>,
     #[prost(string, optional, tag = "1")]
     pub ip: Option<String>,
     #[prost(string, optional, tag = "3")]
@@ -260,4 +264,12 @@ pub struct SubsetPort {
     pub protocol: Option<String>,
     #[prost(string, optional, tag = "4")]
     pub app_protocol: Option<String>,
+}
+
+#[derive(Clone, PartialEq, Message, Serialize)]
+pub struct Reference {
+    #[prost(string, optional, tag = "2")]
+    pub namespace: Option<String>,
+    #[prost(string, optional, tag = "3")]
+    pub name: Option<String>,
 }

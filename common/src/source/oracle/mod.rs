@@ -7,11 +7,11 @@ mod tests;
 use serde::Serialize;
 
 use super::api::frames;
-use super::decode::{Decoded, Encoded, decode};
+use super::decode::{Decoded, Encoded, Scope, decode};
 use super::protobuf::{self, Malformed, Stream, Value};
 use crate::model::Kind;
 
-const NODE: &str = "node1";
+const NODE: Scope<'static> = Scope { node_name: "node1", pod_names: true };
 
 /// Takes the bytes as an object of each kind, as a list and as the body of a watch. Panics if a rule is broken.
 pub fn check(bytes: &[u8]) {

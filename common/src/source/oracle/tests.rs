@@ -10,7 +10,7 @@ use super::{NODE, check, check_object};
 use crate::model::{Body, Kind};
 use crate::source::decode::{Encoded, decode};
 
-const NAMES: &[&str] = &["web", "db", "shop", NODE, "kube-dns"];
+const NAMES: &[&str] = &["web", "db", "shop", NODE.node_name, "kube-dns"];
 const ADDRESSES: &[&str] = &["10.96.0.1", "10.244.0.7", "010.1.2.3", "fd00::1", "None"];
 const PROTOCOLS: &[&str] = &["TCP", "UDP", "SCTP"];
 const POLICIES: &[&str] = &["Cluster", "Local"];
@@ -49,6 +49,10 @@ impl Dice {
 
     fn map(&mut self, keys: &[&str], values: &[&str]) -> BTreeMap<String, String> {
         self.some(|dice| (dice.word(keys), dice.word(values)))
+    }
+
+    fn reference(&mut self) -> Option<Reference> {
+        self.maybe(|dice| Reference { namespace: dice.text(NAMES), name: dice.text(NAMES) })
     }
 
     fn metadata(&mut self) -> Metadata {
@@ -107,6 +111,7 @@ impl Dice {
             conditions: dice.maybe(|it| Conditions { ready: it.flag(), serving: it.flag(), terminating: it.flag() }),
             hostname: dice.text(NAMES),
             node_name: dice.text(NAMES),
+            target_ref: dice.reference(),
             zone: dice.text(NAMES),
             hints: dice.maybe(|dice| Hints { for_zones: dice.some(hint), for_nodes: dice.some(hint) }),
         };
@@ -121,8 +126,12 @@ impl Dice {
     }
 
     fn endpoints(&mut self) -> Endpoints {
-        let address =
-            |it: &mut Self| Address { ip: it.text(ADDRESSES), hostname: it.text(NAMES), node_name: it.text(NAMES) };
+        let address = |it: &mut Self| Address {
+            ip: it.text(ADDRESSES),
+            hostname: it.text(NAMES),
+            node_name: it.text(NAMES),
+            target_ref: it.reference(),
+        };
         let port = |dice: &mut Self| SubsetPort {
             name: dice.text(NAMES),
             port: dice.number(),

@@ -1,4 +1,4 @@
-//! The label of an endpoint: its hostname, or else its address with dashes.
+//! The label of an endpoint: its hostname, perhaps its pod's name, or else its address with dashes.
 
 use std::io::Write;
 use std::net::IpAddr;
@@ -18,8 +18,9 @@ pub enum Host<'a> {
 
 impl<'a> Host<'a> {
     /// Each address of the endpoint with its label, or nothing if it is not ready.
-    pub fn all_of(endpoint: &'a Endpoint) -> impl Iterator<Item = (Self, IpAddr)> {
-        let hostname = endpoint.hostname().map(|name| Self::labelled(name.as_bytes()));
+    pub fn all_of(endpoint: &'a Endpoint, pod_names: bool) -> impl Iterator<Item = (Self, IpAddr)> {
+        let hostname = endpoint.hostname().or(endpoint.pod_name().filter(|_| pod_names));
+        let hostname = hostname.map(|name| Self::labelled(name.as_bytes()));
         let addresses = endpoint.addresses().filter(|_| endpoint.ready);
         addresses.map(move |address| (hostname.unwrap_or(Self::Unnamed(address)), address))
     }

@@ -8,6 +8,7 @@ use portolan_common::model::Service;
 use smallvec::SmallVec;
 
 use super::Zone;
+use super::roster::Member;
 use crate::wire::{Rcode, Reply, Section, Type, name};
 
 const V4_ZONE: &[u8] = b"\x07in-addr\x04arpa\0";
@@ -74,8 +75,8 @@ fn leading_bits(labels: &[u8], width: u8, read: impl Fn(&[u8]) -> Option<u8>) ->
 /// The Service with this ClusterIP, or else the endpoints with this address. Most clients read only the first
 /// record, so hostnames lead and the order never changes.
 fn write_holders(zone: &Zone, view: &View, address: IpAddr, owner: &[u8], reply: &mut Reply) {
-    let write = |reply: &mut Reply, service: &Service, label: Option<&[u8]>| {
-        zone.name_of(service, label).inspect(|name| reply.record(Section::Answer, owner, Type::PTR, zone.ttl, name));
+    let write = |reply: &mut Reply, service: &Service, member: Option<&Member>| {
+        zone.name_of(service, member).inspect(|name| reply.record(Section::Answer, owner, Type::PTR, zone.ttl, name));
     };
     if let Some(service) = view.services_at(address).find(|service| service.spec.cluster_ips().contains(&address)) {
         return write(reply, service, None);
@@ -85,7 +86,7 @@ fn write_holders(zone: &Zone, view: &View, address: IpAddr, owner: &[u8], reply:
         reply.each(&rosters, |reply, (service, roster)| {
             let members = roster.members_at(address).map(|member| roster.member(member));
             for member in members.filter(|member| member.has_hostname == with_hostname) {
-                write(reply, service, Some(&member.label));
+                write(reply, service, Some(member));
             }
         });
     }

@@ -10,7 +10,7 @@ use super::endpoint::Host;
 pub struct Roster {
     /// What the Service's own name stands for.
     pub whole: Group,
-    /// Those with a hostname first.
+    /// Those with a name first.
     pub members: Vec<Member>,
     /// The named ports.
     pub ports: Vec<Port>,
@@ -21,9 +21,25 @@ pub struct Roster {
 
 /// The endpoints that share a label.
 pub struct Member {
-    pub label: SmallVec<[u8; 16]>,
+    label: SmallVec<[u8; 16]>,
+    /// In a cluster set, the labels that follow it.
+    cluster: Option<Box<str>>,
     pub has_hostname: bool,
     pub group: Group,
+}
+
+impl Member {
+    /// Those that come before the Service's.
+    pub fn labels(&self) -> impl DoubleEndedIterator<Item = &[u8]> {
+        let cluster = self.cluster.iter().flat_map(|cluster| cluster.split('.')).map(str::as_bytes);
+        std::iter::once(&*self.label).chain(cluster)
+    }
+}
+
+pub enum Labelled {
+    Member(u32),
+    /// Members have more labels in front of these.
+    Parent,
 }
 
 pub struct Port {
@@ -49,20 +65,22 @@ pub struct Destination {
 }
 
 impl Roster {
-    pub fn new(service: &Service) -> Self {
+    pub fn new(service: &Service, pod_names: bool) -> Self {
         let mut all = Vec::new();
         for slice in &service.slices {
-            all.extend(
-                slice.endpoints.iter().flat_map(Host::all_of).map(|(host, address)| (host, address, &slice.ports)),
-            );
+            for endpoint in &slice.endpoints {
+                let (cluster, has_hostname) = (slice.source_cluster.as_deref(), endpoint.hostname().is_some());
+                let hosts = Host::all_of(endpoint, pod_names);
+                all.extend(hosts.map(|(host, address)| ((host, cluster), address, &slice.ports, has_hostname)));
+            }
         }
-        all.sort_unstable_by_key(|&(host, address, _)| (host, address));
+        all.sort_unstable_by_key(|&(name, address, ..)| (name, address));
 
         let (mut whole, mut ports, mut by_address) = (Group::default(), Vec::<Port>::new(), Vec::new());
         let mut members = Vec::new();
         for (same, member) in all.chunk_by(|a, b| a.0 == b.0).zip(0..) {
             let mut group = Group::default();
-            for &(_, address, slice_ports) in same {
+            for &(_, address, slice_ports, _) in same {
                 group.addresses.push(address);
                 whole.addresses.push(address);
                 by_address.push((address, member));
@@ -76,7 +94,9 @@ impl Roster {
                 }
             }
             group.settle();
-            members.push(Member { label: same[0].0.label(), has_hostname: same[0].0.is_named(), group });
+            let (host, cluster) = same[0].0;
+            let has_hostname = host.is_named() && same.iter().any(|(.., has_hostname)| *has_hostname);
+            members.push(Member { label: host.label(), cluster: cluster.map(Into::into), has_hostname, group });
         }
 
         whole.settle();
@@ -84,7 +104,8 @@ impl Roster {
         by_address.sort_unstable();
         by_address.dedup();
         let mut by_label: Vec<_> = (0..members.len() as u32).collect();
-        by_label.sort_unstable_by_key(|member| &members[*member as usize].label);
+        let from_the_end = |member: &u32| members[*member as usize].labels().rev();
+        by_label.sort_unstable_by(|a, b| from_the_end(a).cmp(from_the_end(b)));
         members.shrink_to_fit();
         Self { whole, members, ports, by_label, by_address }
     }
@@ -93,9 +114,12 @@ impl Roster {
         &self.members[index as usize]
     }
 
-    pub fn labelled(&self, label: &[u8]) -> Option<u32> {
-        let at = self.by_label.binary_search_by_key(&label, |index| &self.member(*index).label).ok()?;
-        Some(self.by_label[at])
+    pub fn labelled(&self, labels: &[&[u8]]) -> Option<Labelled> {
+        let (wanted, of) = (|| labels.iter().rev().copied(), |member: u32| self.member(member).labels().rev());
+        let member = *self.by_label.get(self.by_label.partition_point(|member| of(*member).lt(wanted())))?;
+        let mut found = of(member);
+        let has_them = found.by_ref().take(labels.len()).eq(wanted());
+        has_them.then(|| if found.next().is_none() { Labelled::Member(member) } else { Labelled::Parent })
     }
 
     pub fn members_at(&self, address: IpAddr) -> impl Iterator<Item = u32> {

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use portolan_common::model::{Protocol, Service, ServicePort, Target};
 use smallvec::SmallVec;
 
-use super::roster::{Destination, Group, Roster};
+use super::roster::{Destination, Group, Labelled, Roster};
 use super::{Place, Zone};
-use crate::wire::{Reply, Section, Shuffler, Type};
+use crate::wire::{Name, Reply, Section, Shuffler, Type};
 
 pub struct ServiceName<'a> {
     service: &'a Service,
@@ -18,6 +18,8 @@ pub struct ServiceName<'a> {
 enum LeadsTo<'a> {
     /// With the port that the name is for, if any.
     ClusterIp(Option<&'a ServicePort>),
+    /// The same for the addresses outside the cluster.
+    External(Option<&'a ServicePort>),
     Endpoints(Arc<Roster>, Part),
 }
 
@@ -35,43 +37,95 @@ pub(super) fn locate<'a>(zone: &Zone, service: &'a Arc<Service>, front: &[&[u8]]
         // The API accepts an address here, but as a name it leads nowhere.
         return (front.is_empty() && target.parse::<Ipv4Addr>().is_err()).then_some(Place::Alias(target));
     }
+    if zone.ignores_empty_services && !service.endpoints().any(|endpoint| endpoint.ready) {
+        return None;
+    }
     let leads_to = match *front {
         [] if service.spec.target != Target::Headless => LeadsTo::ClusterIp(None),
         [] => LeadsTo::Endpoints(Some(zone.rosters.of(service)).filter(|it| !it.members.is_empty())?, Part::Whole),
         [[b'_', protocol @ ..]] => return find_port(zone, service, None, protocol).map(|_| Place::Parent),
-        [label] => {
-            let roster = zone.rosters.of(service);
-            let member = roster.labelled(label)?;
-            LeadsTo::Endpoints(roster, Part::Member(member))
-        }
         [[b'_', port @ ..], [b'_', protocol @ ..]] => find_port(zone, service, Some(port), protocol)?,
-        _ => return None,
+        _ => {
+            let roster = zone.rosters.of(service);
+            match roster.labelled(front)? {
+                Labelled::Member(member) => LeadsTo::Endpoints(roster, Part::Member(member)),
+                Labelled::Parent => return Some(Place::Parent),
+            }
+        }
     };
     Some(Place::Service(ServiceName { service, leads_to }))
 }
 
+/// [`locate`], in an external zone.
+pub(super) fn locate_external<'a>(
+    zone: &Zone,
+    service: &'a Arc<Service>,
+    front: &[&[u8]],
+    with_headless: bool,
+) -> Option<Place<'a>> {
+    let hostname = load_balancer_hostname(service);
+    if hostname.is_none() && external_addresses(service).is_empty() {
+        return (with_headless && service.spec.target == Target::Headless).then(|| locate(zone, service, front))?;
+    }
+    let port = match (front, hostname) {
+        ([], Some(hostname)) => return Some(Place::Alias(hostname)),
+        ([], None) => None,
+        ([[b'_', protocol @ ..]], _) => return own_port(service, None, protocol).map(|_| Place::Parent),
+        ([[b'_', port @ ..], [b'_', protocol @ ..]], _) => Some(own_port(service, Some(port), protocol)?),
+        _ => return None,
+    };
+    Some(Place::Service(ServiceName { service, leads_to: LeadsTo::External(port) }))
+}
+
+/// Sorted.
+pub(super) fn external_addresses(service: &Service) -> SmallVec<[IpAddr; 4]> {
+    let lists = service.spec.exposure.iter().flat_map(|it| [&it.external_ips, &it.load_balancer_ips, &it.proxy_ips]);
+    let mut addresses: SmallVec<_> = lists.flatten().copied().collect();
+    addresses.sort_unstable();
+    addresses.dedup();
+    addresses
+}
+
+/// A name cannot have both a CNAME and addresses.
+fn load_balancer_hostname(service: &Service) -> Option<&str> {
+    service.spec.exposure.as_ref()?.load_balancer_hostname.as_deref().filter(|_| external_addresses(service).is_empty())
+}
+
 /// A named port that has an SRV record: this one, or any. Those of a headless Service come from its slices.
 fn find_port<'a>(zone: &Zone, service: &'a Arc<Service>, port: Option<&[u8]>, protocol: &[u8]) -> Option<LeadsTo<'a>> {
-    let fits = |name: &str, over: Protocol| {
-        !name.is_empty()
-            && over.name().as_bytes().eq_ignore_ascii_case(protocol)
-            && port.is_none_or(|port| name.as_bytes().eq_ignore_ascii_case(port))
-    };
     if service.spec.target == Target::Headless {
         let roster = zone.rosters.of(service);
-        let port = roster.ports.iter().position(|port| fits(&port.name, port.protocol))?;
+        let port = roster.ports.iter().position(|it| is_port(&it.name, it.protocol, port, protocol))?;
         Some(LeadsTo::Endpoints(roster, Part::Port(port)))
     } else {
-        Some(LeadsTo::ClusterIp(Some(service.spec.ports.iter().find(|port| fits(&port.name, port.protocol))?)))
+        Some(LeadsTo::ClusterIp(Some(own_port(service, port, protocol)?)))
     }
+}
+
+fn own_port<'a>(service: &'a Service, port: Option<&[u8]>, protocol: &[u8]) -> Option<&'a ServicePort> {
+    service.spec.ports.iter().find(|it| is_port(&it.name, it.protocol, port, protocol))
+}
+
+fn is_port(name: &str, over: Protocol, port: Option<&[u8]>, protocol: &[u8]) -> bool {
+    !name.is_empty()
+        && over.name().as_bytes().eq_ignore_ascii_case(protocol)
+        && port.is_none_or(|port| name.as_bytes().eq_ignore_ascii_case(port))
 }
 
 impl ServiceName<'_> {
     pub fn answer(&self, zone: &Zone, owner: &[u8], reply: &mut Reply, shuffler: &mut Shuffler) {
+        let (service, own_name) = (self.service, || zone.name_of(self.service, None));
         match (&self.leads_to, reply.kind()) {
-            (LeadsTo::ClusterIp(port), Type::SRV) => self.cluster_ip_srv(zone, *port, owner, reply),
-            (LeadsTo::ClusterIp(None), _) => reply.few_addresses(owner, zone.ttl, self.service.spec.cluster_ips()),
-            (LeadsTo::ClusterIp(Some(_)), _) => {}
+            (LeadsTo::ClusterIp(port), Type::SRV) => {
+                self.own_srv(zone, *port, owner, (own_name(), service.spec.cluster_ips()), reply);
+            }
+            (LeadsTo::External(port), Type::SRV) => {
+                let target = load_balancer_hostname(service).map_or_else(own_name, Name::parse);
+                self.own_srv(zone, *port, owner, (target, &external_addresses(service)), reply);
+            }
+            (LeadsTo::ClusterIp(None), _) => reply.few_addresses(owner, zone.ttl, service.spec.cluster_ips()),
+            (LeadsTo::External(None), _) => reply.addresses(owner, zone.ttl, &external_addresses(service), shuffler),
+            (LeadsTo::ClusterIp(Some(_)) | LeadsTo::External(Some(_)), _) => {}
             (LeadsTo::Endpoints(roster, part), kind) => {
                 let group = match *part {
                     Part::Whole => &roster.whole,
@@ -87,16 +141,24 @@ impl ServiceName<'_> {
         }
     }
 
-    fn cluster_ip_srv(&self, zone: &Zone, port: Option<&ServicePort>, owner: &[u8], reply: &mut Reply) {
-        let (spec, Some(target)) = (&self.service.spec, zone.name_of(self.service, None)) else { return };
-        let ports = port.map_or(&*spec.ports, std::slice::from_ref);
-        let pairs = (ports.len() * spec.cluster_ips().len()) as u32;
+    /// The Service's own ports, at a name with these addresses.
+    fn own_srv(
+        &self,
+        zone: &Zone,
+        port: Option<&ServicePort>,
+        owner: &[u8],
+        (target, addresses): (Option<Name>, &[IpAddr]),
+        reply: &mut Reply,
+    ) {
+        let Some(target) = target else { return };
+        let ports = port.map_or(&*self.service.spec.ports, std::slice::from_ref);
+        let pairs = (ports.len() * addresses.len().max(1)) as u32;
         // Ports that differ only in their protocol give the same record.
         let mut numbers: SmallVec<[u16; 16]> = ports.iter().map(|port| port.port).collect();
         numbers.sort_unstable();
         numbers.dedup();
         numbers.iter().for_each(|port| srv(zone, owner, pairs, *port, &target, reply));
-        let mut addresses: SmallVec<[IpAddr; 2]> = spec.cluster_ips().iter().copied().filter(|_| pairs > 0).collect();
+        let mut addresses: SmallVec<[IpAddr; 2]> = addresses.iter().copied().filter(|_| pairs > 0).collect();
         addresses.sort_unstable();
         reply.optional(|reply| {
             addresses.iter().for_each(|address| reply.address(Section::Additional, &target, zone.ttl, *address));
@@ -112,7 +174,7 @@ impl ServiceName<'_> {
         reply: &mut Reply,
         shuffler: &mut Shuffler,
     ) {
-        let name_of = |member| zone.name_of(self.service, Some(&roster.member(member).label));
+        let name_of = |member| zone.name_of(self.service, Some(roster.member(member)));
         let write = |reply: &mut Reply, to: &Destination| {
             name_of(to.member).inspect(|target| srv(zone, owner, group.pairs, to.port, target, reply));
         };

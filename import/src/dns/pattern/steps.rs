@@ -9,7 +9,7 @@ use regex_syntax::ast::{self, AssertionKind, Ast, RepetitionKind, RepetitionRang
 const MAX_STEPS: usize = 256;
 
 pub struct Steps {
-    pub text: String,
+    text: String,
     pub list: Vec<Step>,
     /// The number of each group that captures, and where it is in the text.
     groups: Vec<(u32, Range<usize>)>,
@@ -17,7 +17,7 @@ pub struct Steps {
 
 pub struct Step {
     /// Where it is in the text.
-    pub span: Range<usize>,
+    span: Range<usize>,
     pub kind: Kind,
 }
 
@@ -48,6 +48,7 @@ impl Steps {
         // A flag changes what the steps after it mean. Ours always ignore case.
         if steps.list.len() > MAX_STEPS || has_flags(&text.replace("(?i)", "").replace("(?i:", "(?:")) {
             steps.list = vec![Step { span: 0..text.len(), kind: Kind::Opaque }];
+            steps.groups.clear();
         }
         Ok(steps)
     }
@@ -122,8 +123,9 @@ impl Steps {
         self.groups.iter().filter(move |(_, span)| holds_last(span)).map(|(number, _)| *number)
     }
 
-    pub fn closes_with_text(&self) -> bool {
-        matches!(self.list.last(), Some(Step { kind: Kind::Literal(_), .. }))
+    pub fn closes_with_a_dot(&self) -> bool {
+        let last = self.list.iter().rfind(|step| !matches!(step.kind, Kind::End));
+        matches!(last, Some(Step { kind: Kind::Literal('.'), .. }))
     }
 
     pub fn needs_a_capital(&self) -> bool {

@@ -92,9 +92,9 @@ impl Transaction {
         self.elements(set, true, keys.map(element));
     }
 
-    pub fn add_timeout(&mut self, name: &str) {
+    pub fn add_timeout(&mut self, name: &str, policy: timeout::Policy) {
         let mut attributes = timeout::identity(&self.table, name);
-        attributes.push(timeout::contents(self.family));
+        attributes.push(timeout::contents(self.family, policy));
         self.push(NfTablesMessage::NewObject(attributes), NLM_F_CREATE, "create a conntrack timeout policy".into());
     }
 

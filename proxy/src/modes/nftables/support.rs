@@ -83,7 +83,7 @@ pub(super) fn declare(transaction: &mut Transaction, parts: &Parts, held: &[Stri
     let Some(name) = &parts.timeout else { return };
     held.iter().filter(|old| *old != name).for_each(|old| transaction.delete_timeout(old));
     if !held.contains(name) {
-        transaction.add_timeout(name);
+        transaction.add_timeout(name, timeout::Policy::RETRY_SYN);
     }
 }
 

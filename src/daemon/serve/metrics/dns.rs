@@ -39,6 +39,8 @@ fn ours(page: &mut Page<'_>, stats: &Stats) -> fmt::Result {
         ("portolan_dns_truncated", "Replies that did not fit", stats.truncated),
         ("portolan_dns_shed", "Queries that got SERVFAIL because too many were waiting", stats.shed),
         ("portolan_dns_turned_away", "Queries and connections from clients that are not allowed", stats.turned_away),
+        ("portolan_dns_denied", "Queries that a rule of dns.acl blocked, filtered or dropped", stats.denied),
+        ("portolan_dns_autopath", "Queries that were answered for a later name of their search", stats.searches),
         ("portolan_dns_unsent", "Replies that the kernel would not take", stats.unsent),
         ("portolan_dns_unlogged", "Lines that the query log had no room for", stats.unlogged),
         ("portolan_dns_cache_refreshes", "Entries fetched again with no client waiting", stats.refreshes),
@@ -46,6 +48,8 @@ fn ours(page: &mut Page<'_>, stats: &Stats) -> fmt::Result {
     ] {
         page.counter(name, help, one(count))?;
     }
+    let limits = stats.limits.iter().map(|(limit, count)| (labels([("limit", &limit.name())]), *count));
+    page.counter("portolan_dns_held_back", "Queries and connections that went beyond their client's share", limits)?;
     page.gauge("portolan_dns_cache_bytes", "The size of the cache", one(stats.cache_bytes as f64))?;
     page.gauge("portolan_dns_tcp_connections", "Open connections", one(stats.tcp_connections as f64))
 }

@@ -2,10 +2,12 @@
 //! manifest folder. Wherever one is taken, a plain `json!` value will do too.
 
 mod node;
+mod pod;
 mod service;
 mod slice;
 
 pub use node::NodeObject;
+pub use pod::PodObject;
 use serde_json::{Value, json};
 pub use service::Service;
 pub use slice::{Endpoint, EndpointSlice};

@@ -1,0 +1,26 @@
+//! The rules for which client may ask what.
+
+use std::net::IpAddr;
+
+use portolan_common::config::{AclAction, AclRule};
+
+use crate::wire::{Type, name};
+
+pub struct Acl(Vec<(Vec<Box<[u8]>>, AclRule)>);
+
+impl Acl {
+    pub fn new(rules: &[AclRule]) -> Self {
+        Self(rules.iter().map(|rule| (rule.zones.iter().map(name::of).collect(), rule.clone())).collect())
+    }
+
+    /// `None` if the question is allowed.
+    #[inline]
+    pub fn objection(&self, client: IpAddr, name: &[u8], kind: Type) -> Option<AclAction> {
+        let (_, rule) = self.0.iter().find(|(zones, AclRule { types, clients, .. })| {
+            (zones.is_empty() || name::is_in_any(name, zones))
+                && (types.is_empty() || types.iter().any(|listed| *listed as u16 == kind.0))
+                && (clients.is_empty() || clients.iter().any(|range| range.contains(&client)))
+        })?;
+        Some(rule.action).filter(|action| *action != AclAction::Allow)
+    }
+}

@@ -1,0 +1,129 @@
+//! Goes through a pod's search list for it, so that its first query gets the answer that its last would have got.
+
+use std::net::IpAddr;
+
+use portolan_common::config::{DnsConfig, Domain};
+
+use super::{Context, Need, Search};
+use crate::stats::Source;
+use crate::wire::{Name, Rcode, Section, Type, name};
+
+/// Resolvers treat a name of one label differently, and one with `ndots` dots is not searched for first.
+const STEM_LABELS: std::ops::RangeInclusive<usize> = 2..=5;
+const CLUSTER_SUFFIXES: usize = 2;
+
+type Suffix = Box<[u8]>;
+
+/// The search domains that the kubelet takes from the node.
+#[derive(Clone, Copy)]
+pub struct NodeSearch<'a> {
+    pub domains: &'a [Domain],
+    /// When they last changed, in seconds since the epoch. A pod keeps those that it started with.
+    pub changed: Option<i64>,
+}
+
+pub struct Autopath {
+    /// What follows the pod's own namespace in its search list: `svc`, the cluster domain, the node's domains if they
+    /// are known, and then the root.
+    suffixes: Vec<Suffix>,
+    changed: Option<i64>,
+}
+
+impl Autopath {
+    pub fn new(config: &DnsConfig, of_the_node: Option<NodeSearch>) -> Option<Self> {
+        let node = config.node_search.as_deref().map(|domains| NodeSearch { domains, changed: None }).or(of_the_node);
+        let zone = name::of(&config.cluster_domain);
+        let mut suffixes: Vec<Suffix> = vec![[b"\x03svc", &*zone].concat().into(), zone];
+        if let Some(NodeSearch { domains, .. }) = node {
+            suffixes.extend(domains.iter().map(name::of).filter(|domain| **domain != *name::ROOT));
+            suffixes.push(name::ROOT.into());
+        }
+        config.autopath.then(|| Self { suffixes, changed: node.and_then(|node| node.changed) })
+    }
+
+    /// If `name` is what this client's resolver asks first in a search: what it searches for, and where it goes next.
+    fn search<'n>(&self, context: &Context, client: IpAddr, name: &'n [u8]) -> Option<(&'n [u8], &[Suffix])> {
+        let front = name::below(name, &self.suffixes[0])?;
+        // Out of date, the list may name a pod whose address another has by now.
+        let pods = context.beside.pods.known.as_ref().filter(|_| context.beside.pods.fault.is_none())?;
+        let pod = pods.sender(client).filter(|pod| pod.searches_as_usual && !pod.is_terminating)?;
+        let namespace = name::labels(front).last().filter(|last| *last == pod.namespace.as_bytes())?;
+        let stem = &front[..front.len() - namespace.len() - 1];
+        // Below a Service, it is more likely the full name of an endpoint that is not ready.
+        let is_below_service = context.view.service_named(namespace, name::labels(stem).last()?).is_some();
+        if is_below_service || !STEM_LABELS.contains(&name::labels(stem).count()) {
+            return None;
+        }
+        let has_these = self.changed.is_none_or(|changed| pod.started.is_some_and(|started| started > changed));
+        Some((stem, if has_these { &self.suffixes } else { &self.suffixes[..CLUSTER_SUFFIXES] }))
+    }
+}
+
+/// What a resolver makes of one name of its search.
+enum Candidate {
+    Found,
+    /// It exists with no such address. glibc goes on if the other family has none either, and musl stops.
+    Empty,
+    Missing,
+    Failed,
+}
+
+impl Search<'_> {
+    /// The answer to an address query, if it starts a search whose end is certain. Otherwise the reply is left empty.
+    pub(super) fn search_for_client(&mut self, autopath: &Autopath, asked: &Name) -> Result<Option<Rcode>, Need> {
+        let Some((stem, suffixes)) = autopath.search(&self.context, self.client, asked) else { return Ok(None) };
+        if !matches!(self.try_candidate(None, asked)?, Candidate::Missing) {
+            self.start_over();
+            return Ok(None);
+        }
+        for suffix in suffixes {
+            let Some(candidate) = Name::join(name::labels(stem), suffix) else { break };
+            match self.try_candidate(Some(asked), &candidate)? {
+                Candidate::Missing => continue,
+                Candidate::Failed => break,
+                Candidate::Found => {}
+                // After a CNAME, glibc would not go on. With no SOA, nobody keeps this.
+                Candidate::Empty => self.reply.clear(),
+            }
+            self.denied = None;
+            self.context.counters.searches.add();
+            return Ok(Some(Rcode::NOERROR));
+        }
+        self.start_over();
+        Ok(None)
+    }
+
+    fn try_candidate(&mut self, alias: Option<&Name>, candidate: &Name) -> Result<Candidate, Need> {
+        self.start_over();
+        // With a TTL of 0, a nearer name wins as soon as it exists.
+        alias.inspect(|alias| self.reply.record(Section::Answer, alias, Type::CNAME, 0, candidate));
+        let (kind, before) = (self.reply.kind(), self.reply.answers());
+        let mut rcode = self.resolve_in_time(candidate)?;
+        let is_empty = rcode == Rcode::NOERROR && self.reply.answers() == before && !self.reply.is_truncated();
+        if is_empty {
+            // A rule for one type gives that whether or not the name exists, and both queries must end at one name.
+            self.reply.look_for(if kind == Type::A { Type::AAAA } else { Type::A }, None);
+            self.start_over();
+            let other = self.resolve_in_time(candidate);
+            self.reply.look_for(kind, None);
+            if other? == Rcode::NXDOMAIN {
+                rcode = Rcode::NXDOMAIN;
+            }
+        }
+        Ok(match rcode {
+            Rcode::NOERROR if is_empty => Candidate::Empty,
+            Rcode::NOERROR => Candidate::Found,
+            Rcode::NXDOMAIN => Candidate::Missing,
+            _ => Candidate::Failed,
+        })
+    }
+
+    fn resolve_in_time(&mut self, name: &Name) -> Result<Rcode, Need> {
+        self.resolve(name.clone()).or_else(|need| if self.waited.in_vain { Ok(Rcode::SERVFAIL) } else { Err(need) })
+    }
+
+    fn start_over(&mut self) {
+        self.reply.clear();
+        (self.source, self.denied) = (Source::Server, None);
+    }
+}
