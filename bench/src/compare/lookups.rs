@@ -18,6 +18,8 @@ use super::turns;
 const NAMESPACE: &str = "lookups";
 /// It has an A record and no AAAA, as most names do.
 const EXTERNAL: (&str, IpAddr) = ("www.example.com", Addresses::external(80).v4);
+/// The rest of kubeadm's Corefile. That also turns the cache off for cluster names, which this CoreDNS cannot.
+const KUBEADM_PLUGINS: &str = "health\nprometheus :9153\ncache 30\nloop\nreload\nloadbalance";
 
 struct Client {
     subject: Subject,
@@ -44,7 +46,7 @@ pub fn compare(session: &Session) -> anyhow::Result<()> {
         let service = Service::new(NAMESPACE, pod.name()).cluster_ips([address]).port("dns", Protocol::Udp, 53, 53);
         session.cluster.apply_service(&service, &[pod.endpoint()]);
         clients.push(Client::new(session, subject, client, address));
-        let mut corefile = CoreDns::corefile(&session.cluster, "cache 30");
+        let mut corefile = CoreDns::corefile(&session.cluster, KUBEADM_PLUGINS);
         if subject == Subject::PairWithAutopath {
             corefile = corefile.replace("pods insecure", "pods verified").replace("errors", "autopath @kubernetes");
         }

@@ -70,7 +70,7 @@ enum Candidate {
 
 impl Search<'_> {
     /// The answer to an address query, if it starts a search whose end is certain. Otherwise the reply is left empty.
-    pub(super) fn search_for_client(&mut self, autopath: &Autopath, asked: &Name) -> Result<Option<Rcode>, Need> {
+    pub(super) fn search_for_client(&mut self, autopath: &Autopath, asked: &[u8]) -> Result<Option<Rcode>, Need> {
         let Some((stem, suffixes)) = autopath.search(&self.context, self.client, asked) else { return Ok(None) };
         if !matches!(self.try_candidate(None, asked)?, Candidate::Missing) {
             self.start_over();
@@ -93,7 +93,7 @@ impl Search<'_> {
         Ok(None)
     }
 
-    fn try_candidate(&mut self, alias: Option<&Name>, candidate: &Name) -> Result<Candidate, Need> {
+    fn try_candidate(&mut self, alias: Option<&[u8]>, candidate: &[u8]) -> Result<Candidate, Need> {
         self.start_over();
         // With a TTL of 0, a nearer name wins as soon as it exists.
         alias.inspect(|alias| self.reply.record(Section::Answer, alias, Type::CNAME, 0, candidate));
@@ -118,8 +118,8 @@ impl Search<'_> {
         })
     }
 
-    fn resolve_in_time(&mut self, name: &Name) -> Result<Rcode, Need> {
-        self.resolve(name.clone()).or_else(|need| if self.waited.in_vain { Ok(Rcode::SERVFAIL) } else { Err(need) })
+    fn resolve_in_time(&mut self, name: &[u8]) -> Result<Rcode, Need> {
+        self.resolve(name).or_else(|need| if self.waited.in_vain { Ok(Rcode::SERVFAIL) } else { Err(need) })
     }
 
     fn start_over(&mut self) {

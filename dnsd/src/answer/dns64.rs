@@ -4,7 +4,7 @@ use portolan_common::config::Dns64Config;
 
 use super::{Need, Search};
 use crate::stats::Source;
-use crate::wire::{Name, Rcode, Section, Translation, Type, flag, name};
+use crate::wire::{Rcode, Section, Translation, Type, flag, name};
 
 /// For how long addresses hold if no SOA says how long the name has none of its own.
 const TTL_WITHOUT_SOA: u32 = 600;
@@ -22,15 +22,15 @@ impl Dns64 {
 
 impl Search<'_> {
     /// [`Self::follow_aliases`] for a question of type AAAA.
-    pub(super) fn with_dns64(&mut self, Dns64 { zones, config }: &Dns64, name: Name) -> Result<Rcode, Need> {
+    pub(super) fn with_dns64(&mut self, Dns64 { zones, config }: &Dns64, name: &[u8]) -> Result<Rcode, Need> {
         // A client that validates would reject the addresses, and must make them up itself.
         let validates = self.query.dnssec_ok() && self.query.flags & flag::CHECKING_DISABLED != 0;
-        let is_covered = zones.is_empty() || name::is_in_any(&name, zones);
+        let is_covered = zones.is_empty() || name::is_in_any(name, zones);
         if validates || !is_covered || (self.client.is_ipv4() && !config.allow_ipv4) {
             return self.follow_aliases(name);
         }
         let start = self.reply.mark();
-        let own = self.follow_aliases(name.clone())?;
+        let own = self.follow_aliases(name)?;
         let has_own = self.reply.ttl_of(Section::Answer, Type::AAAA).is_some() || self.reply.is_truncated();
         if own == Rcode::NXDOMAIN || self.denied.is_some() || (has_own && !config.translate_all) {
             return Ok(own);

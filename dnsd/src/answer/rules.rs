@@ -55,7 +55,12 @@ impl Rules {
     }
 
     /// A rule that would give no valid name does not match.
+    #[inline]
     pub fn rewrite(&self, name: &[u8]) -> Option<Name> {
+        if self.rewrites.is_empty() { None } else { self.first_rewrite(name) }
+    }
+
+    fn first_rewrite(&self, name: &[u8]) -> Option<Name> {
         let applies =
             |(zone, _): &&(Option<Box<[u8]>>, _)| zone.as_ref().is_none_or(|it| name::below(name, it).is_some());
         self.rewrites.iter().filter(applies).find_map(|(_, rewriter)| match rewriter {

@@ -55,26 +55,31 @@ pub enum Found<'a> {
 
 impl<'a> Search<'a> {
     pub(super) fn run(&mut self) -> Result<Rcode, Need> {
+        let (asked, lowered) = (&*self.query.name, &mut None);
+        let name = if asked.iter().any(u8::is_ascii_uppercase) { &**lowered.insert(Name::lower(asked)) } else { asked };
         if let Some(autopath) = self.context.settings.autopath.as_ref().filter(|_| self.query.kind.is_address())
-            && let Some(rcode) = self.search_for_client(autopath, &Name::lower(&self.query.name))?
+            && let Some(rcode) = self.search_for_client(autopath, name)?
         {
             return Ok(rcode);
         }
-        self.resolve(Name::lower(&self.query.name))
+        self.resolve(name)
     }
 
+    /// Names are in lower case from here on.
     #[inline]
-    pub(super) fn resolve(&mut self, name: Name) -> Result<Rcode, Need> {
+    pub(super) fn resolve(&mut self, name: &[u8]) -> Result<Rcode, Need> {
         match &self.context.settings.dns64 {
             Some(dns64) if self.reply.kind() == Type::AAAA => self.with_dns64(dns64, name),
             _ => self.follow_aliases(name),
         }
     }
 
-    pub(super) fn follow_aliases(&mut self, mut owner: Name) -> Result<Rcode, Need> {
+    pub(super) fn follow_aliases(&mut self, name: &[u8]) -> Result<Rcode, Need> {
         let (start, mut is_service) = (self.reply.mark(), false);
+        let mut later = None::<Name>;
         for hop in 0..=MAX_ALIASES {
-            match self.look_up(&owner)? {
+            let owner = later.as_deref().unwrap_or(name);
+            match self.look_up(owner)? {
                 // An ExternalName Service exists, whatever became of its target.
                 Found::Done(_) if is_service => return Ok(Rcode::NOERROR),
                 Found::Done(rcode) => return Ok(rcode),
@@ -87,15 +92,15 @@ impl<'a> Search<'a> {
                     self.wait_for(awaited)?;
                     break;
                 }
-                Found::IntoCluster(entry) => owner = Name::lower(entry.cluster_target().unwrap_or_default()),
-                Found::Cname(target) => owner = Name::lower(target),
+                Found::IntoCluster(entry) => later = entry.cluster_target().map(Name::lower),
+                Found::Cname(target) => later = Some(Name::lower(target)),
                 Found::Alias { target, ttl } => {
                     let Some(target) = Name::parse(target) else { break };
-                    self.reply.record(Section::Answer, &owner, Type::CNAME, ttl, &target);
+                    self.reply.record(Section::Answer, owner, Type::CNAME, ttl, &target);
                     if self.reply.kind().asks_for(Type::CNAME) {
                         return Ok(Rcode::NOERROR);
                     }
-                    (owner, is_service) = (target, true);
+                    (later, is_service) = (Some(target), true);
                 }
             }
         }

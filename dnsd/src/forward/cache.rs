@@ -20,10 +20,12 @@ use super::{Entry, Key};
 /// What an entry costs besides its own bytes: the allocator's headers, and the cache's tables.
 const OVERHEAD: usize = 200;
 const SHARDS: usize = 8;
-/// A client that has needed no new entry for this long is taken to have gone.
+/// A client that has not been seen to use the cache for this long is taken to have gone.
 const ABSENCE: Duration = Duration::from_secs(600);
 /// One part in so many is freed at a time, since choosing whose costs a look at every client.
 const FREED_PART: usize = 64;
+/// In a large cache, that much would hold up the forwarding thread.
+const MAX_FREED: usize = 256 << 10;
 /// One part in so many of a client's entries is kept for new names, which need time to be asked for again.
 const TRIAL_PART: usize = 10;
 
@@ -107,7 +109,7 @@ impl Cache {
     fn make_room(&self, ledger: &mut Ledger, now: Instant) {
         let rank = |(id, account): (&ClientId, &Account)| (now >= account.active + ABSENCE, account.bytes, *id);
         let mut debtors: BinaryHeap<_> = ledger.accounts.iter().map(rank).collect();
-        while ledger.bytes > self.capacity - self.capacity / FREED_PART
+        while ledger.bytes > self.capacity - MAX_FREED.min(self.capacity / FREED_PART)
             && let Some((.., debtor)) = debtors.pop()
         {
             self.review_oldest(ledger, debtor, now);
@@ -123,7 +125,9 @@ impl Cache {
         let (size, asker) = (weight(&key, &slot.entry), slot.asker.swap(NOBODY, Relaxed));
         if asker != NOBODY && slot.entry.is_usable(now) {
             slot.owner = asker;
-            ledger.charge(asker, size, now).proven.push_back(key);
+            let account = ledger.charge(asker, size, now);
+            account.active = now;
+            account.proven.push_back(key);
         } else {
             drop(slot);
             self.slots.remove(&key);
@@ -218,6 +222,14 @@ mod tests {
         let scene = Scene::new();
         assert_eq!([scene.ask(1, 0..800), scene.ask(1, 0..800), scene.ask(1, 1000..20_000)], [0, 800, 0]);
         assert_eq!(scene.ask(1, 0..800), 800);
+    }
+
+    #[test]
+    fn a_client_whose_names_are_all_cached_has_not_gone() {
+        let mut scene = Scene::new();
+        scene.ask(1, 0..400);
+        scene.now += ABSENCE;
+        assert_eq!([scene.ask(1, 0..400), scene.ask(2, 1000..5000), scene.ask(1, 0..400)], [400, 0, 400]);
     }
 
     #[test]
