@@ -89,7 +89,7 @@ spec:
         app.kubernetes.io/name: portolan
       annotations:
         kubectl.kubernetes.io/default-container: portolan
-        portolan/restart-keys: 1e192766eb4f8a2c
+        portolan/restart-keys: ea25295fbfd11782
     spec:
       serviceAccountName: portolan
       priorityClassName: system-node-critical

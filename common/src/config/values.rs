@@ -77,6 +77,9 @@ impl<'de> Deserialize<'de> for Range {
 
 /// A faulty range whose address is sound has its fault in the prefix length.
 fn prefix_fault(range: &str) -> Option<String> {
+    if let Ok(address) = range.parse::<IpAddr>() {
+        return Some(format!("{range:?} is not a range. For that one address, write {}", IpNet::from(address)));
+    }
     let address: IpAddr = range.split_once('/')?.0.parse().ok()?;
     let longest = IpNet::from(address).max_prefix_len();
     Some(format!("the prefix length of {range:?} must be from 0 to {longest}"))

@@ -16,9 +16,11 @@ impl Acl {
     /// `None` if the question is allowed.
     #[inline]
     pub fn objection(&self, client: IpAddr, name: &[u8], kind: Type) -> Option<AclAction> {
-        let (_, rule) = self.0.iter().find(|(zones, AclRule { types, clients, .. })| {
+        let (_, rule) = self.0.iter().find(|(zones, AclRule { action, types, clients, .. })| {
+            // ANY asks for the records of a type that is denied, too.
+            let covers = |listed: Type| listed == kind || (*action != AclAction::Allow && kind.asks_for(listed));
             (zones.is_empty() || name::is_in_any(name, zones))
-                && (types.is_empty() || types.iter().any(|listed| *listed as u16 == kind.0))
+                && (types.is_empty() || types.iter().any(|listed| covers(Type(*listed as u16))))
                 && (clients.is_empty() || clients.iter().any(|range| range.contains(&client)))
         })?;
         Some(rule.action).filter(|action| *action != AclAction::Allow)

@@ -65,6 +65,7 @@ enum Candidate {
     /// It exists with no such address. glibc goes on if the other family has none either, and musl stops.
     Empty,
     Missing,
+    /// Or resolvers would differ on it.
     Failed,
 }
 
@@ -93,33 +94,36 @@ impl Search<'_> {
         Ok(None)
     }
 
+    /// Both families are looked for, so that a client's two queries end at the same name, or are both left to it.
     fn try_candidate(&mut self, alias: Option<&[u8]>, candidate: &[u8]) -> Result<Candidate, Need> {
-        self.start_over();
-        // With a TTL of 0, a nearer name wins as soon as it exists.
-        alias.inspect(|alias| self.reply.record(Section::Answer, alias, Type::CNAME, 0, candidate));
-        let (kind, before) = (self.reply.kind(), self.reply.answers());
-        let mut rcode = self.resolve_in_time(candidate)?;
-        let is_empty = rcode == Rcode::NOERROR && self.reply.answers() == before && !self.reply.is_truncated();
-        if is_empty {
-            // A rule for one type gives that whether or not the name exists, and both queries must end at one name.
-            self.reply.look_for(if kind == Type::A { Type::AAAA } else { Type::A }, None);
-            self.start_over();
-            let other = self.resolve_in_time(candidate);
-            self.reply.look_for(kind, None);
-            if other? == Rcode::NXDOMAIN {
-                rcode = Rcode::NXDOMAIN;
+        let kind = self.reply.kind();
+        self.reply.look_for(if kind == Type::A { Type::AAAA } else { Type::A }, None);
+        let other = self.try_family(None, candidate);
+        self.reply.look_for(kind, None);
+        Ok(match (other?, self.try_family(alias, candidate)?) {
+            // A rule for one type gives an empty answer whether or not the name exists.
+            (Candidate::Missing, Candidate::Missing | Candidate::Empty) | (Candidate::Empty, Candidate::Missing) => {
+                Candidate::Missing
             }
-        }
-        Ok(match rcode {
-            Rcode::NOERROR if is_empty => Candidate::Empty,
-            Rcode::NOERROR => Candidate::Found,
-            Rcode::NXDOMAIN => Candidate::Missing,
+            (Candidate::Found | Candidate::Empty, own @ (Candidate::Found | Candidate::Empty)) => own,
             _ => Candidate::Failed,
         })
     }
 
-    fn resolve_in_time(&mut self, name: &[u8]) -> Result<Rcode, Need> {
-        self.resolve(name).or_else(|need| if self.waited.in_vain { Ok(Rcode::SERVFAIL) } else { Err(need) })
+    fn try_family(&mut self, alias: Option<&[u8]>, candidate: &[u8]) -> Result<Candidate, Need> {
+        self.start_over();
+        // With a TTL of 0, a nearer name wins as soon as it exists.
+        alias.inspect(|alias| self.reply.record(Section::Answer, alias, Type::CNAME, 0, candidate));
+        let before = self.reply.answers();
+        Ok(match self.resolve(candidate) {
+            Ok(Rcode::NOERROR) if self.reply.answers() == before && !self.reply.is_truncated() => Candidate::Empty,
+            Ok(Rcode::NOERROR) => Candidate::Found,
+            Ok(Rcode::NXDOMAIN) => Candidate::Missing,
+            Ok(_) => Candidate::Failed,
+            Err(_) if self.waited.in_vain => Candidate::Failed,
+            Err(Need::Upstream(lookup)) => return Err(Need::Upstream(lookup.hurried())),
+            Err(need) => return Err(need),
+        })
     }
 
     fn start_over(&mut self) {

@@ -43,6 +43,10 @@ impl Shares {
         Some(Share { shares: self.clone(), client })
     }
 
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
     pub fn in_use(&self) -> usize {
         self.taken.lock().all
     }

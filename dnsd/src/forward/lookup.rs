@@ -26,6 +26,8 @@ const TIMEOUT_TTL: u32 = 5;
 const OUTAGE_TTL: u32 = 2;
 /// How long a client waits for upstreams when there is a stale answer to give it.
 const STALE_PATIENCE: Duration = Duration::from_secs(1);
+/// Until what age of a flight a search waits for it. Counted from there, a client's two queries give up together.
+const SEARCH_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub(super) struct Flight {
@@ -40,6 +42,7 @@ pub struct Lookup {
     route: Arc<Route>,
     pub key: Box<Key>,
     client: IpAddr,
+    is_hurried: bool,
     _place: Share,
 }
 
@@ -47,7 +50,19 @@ impl Lookup {
     /// `None` if the route has no room.
     pub fn new(forwarder: &Arc<Forwarder>, route: &Arc<Route>, key: &Key, client: IpAddr) -> Option<Self> {
         let _place = route.queue_up(client)?;
-        Some(Self { forwarder: forwarder.clone(), route: route.clone(), key: Box::new(key.clone()), client, _place })
+        Some(Self {
+            forwarder: forwarder.clone(),
+            route: route.clone(),
+            key: Box::new(key.clone()),
+            client,
+            is_hurried: false,
+            _place,
+        })
+    }
+
+    /// For a step of a search, which the client can also take by itself.
+    pub fn hurried(self) -> Self {
+        Self { is_hurried: true, ..self }
     }
 
     /// Gives the best answer to be had in time, which may be stale or a failure. `None` if there is no room to ask,
@@ -59,6 +74,8 @@ impl Lookup {
             return Some(fresh.clone());
         }
         let Some(mut flight) = self.join() else { return cached };
+        let left = if self.is_hurried { SEARCH_PATIENCE.saturating_sub(flight.started.elapsed()) } else { patience };
+        let patience = patience.min(left);
         let landed = async { flight.landed.wait_for(Option::is_some).await.ok()?.clone() };
         Some(match cached {
             None => timeout(patience, landed).await.ok().flatten().unwrap_or_else(failure),
@@ -126,8 +143,7 @@ async fn fly(
     if let Ok(reply) = timeout(REGULAR_TIME, &mut asking).await {
         return (reply, None);
     }
-    drop(slot);
-    let (was_down, overtime) = (route.is_down(), route.overtime(client));
+    let (was_down, overtime) = (route.is_down(), route.overtime(client, slot));
     if overtime.is_some()
         && let Ok(reply @ Some(_)) = timeout(FLIGHT_TIME - REGULAR_TIME, asking).await
     {

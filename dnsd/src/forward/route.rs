@@ -72,8 +72,10 @@ impl Route {
     }
 
     /// A place for a question that is late, so that names which never resolve keep no others out for longer.
-    pub(super) fn overtime(&self, client: IpAddr) -> Option<Share> {
-        self.overtime.take(client)
+    /// If a flood has taken those, a client that needs no more than half of them keeps its `regular` place.
+    pub(super) fn overtime(&self, client: IpAddr, regular: Share) -> Option<Share> {
+        let is_modest = || self.flights.held_by(client) + self.overtime.held_by(client) <= self.overtime.limit() / 2;
+        self.overtime.take(client).or_else(|| is_modest().then_some(regular))
     }
 
     fn has_hope_for(&self, client: IpAddr) -> bool {

@@ -28,6 +28,12 @@ enum Entry {
     AliasOf(&'static [RecordType]),
     DanglingAlias,
     Fails(ResponseCode),
+    /// It gives this code for one family, and for the other an address or NXDOMAIN.
+    Splits {
+        family: RecordType,
+        code: ResponseCode,
+        has_other: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -67,7 +73,11 @@ fn upstream_reply(query: &[u8], entries: &BTreeMap<String, Entry>) -> Option<Vec
     let Query { name: asked, query_type, .. } = reply.queries[0].clone();
     let text = asked.to_string();
     let target = name(&format!("{text}cdn.test"));
-    let entry = entries.get(text.trim_end_matches('.')).copied();
+    let entry = entries.get(text.trim_end_matches('.')).and_then(|entry| match *entry {
+        Entry::Splits { family, code, .. } if family == query_type => Some(Entry::Fails(code)),
+        Entry::Splits { has_other, .. } => has_other.then_some(Entry::Has(BOTH)),
+        entry => Some(entry),
+    });
     if let Some(Entry::AliasOf(_) | Entry::DanglingAlias) = entry {
         reply.add_answer(Record::from_rdata(asked.clone(), 60, RData::CNAME(CNAME(target.clone()))));
     }
@@ -78,7 +88,7 @@ fn upstream_reply(query: &[u8], entries: &BTreeMap<String, Entry>) -> Option<Vec
             reply.metadata.response_code = code;
             return reply.to_vec().ok();
         }
-        None | Some(Entry::DanglingAlias) => {
+        _ => {
             reply.metadata.response_code = ResponseCode::NXDomain;
             (asked, &[][..])
         }
@@ -169,6 +179,8 @@ fn each_resolver_reaches_what_it_would_have_reached_by_itself() {
         2 => families().prop_map(Entry::AliasOf),
         1 => Just(Entry::DanglingAlias),
         1 => select(vec![ResponseCode::ServFail, ResponseCode::Refused]).prop_map(Entry::Fails),
+        2 => (select(BOTH), select(vec![ResponseCode::ServFail, ResponseCode::NXDomain]), any::<bool>())
+            .prop_map(|(family, code, has_other)| Entry::Splits { family, code, has_other }),
     ];
     let rules = select(vec![
         "",

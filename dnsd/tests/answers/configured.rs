@@ -71,12 +71,17 @@ fn the_longest_zone_decides_whoever_answers_for_it() {
 }
 
 #[test]
-fn no_alias_or_rewrite_leads_around_an_access_rule() {
+fn no_alias_rewrite_or_question_for_any_type_leads_around_an_access_rule() {
     let settings = "dns:
-  acl: [{action: block, zones: [web.shop.svc.cluster.local]}]
+  acl: [{action: block, zones: [web.shop.svc.cluster.local]}, {action: block, types: [TXT]}]
   records: [{name: a.test, type: CNAME, value: web.shop.svc.cluster.local}]
   rewrites: [{name: b.test, to: web.shop.svc.cluster.local}]";
-    let table = [("WEB.shop.svc.Z A", "REFUSED"), ("a.test A", "@ 30 CNAME web.shop.svc.Z"), ("b.test A", "REFUSED")];
+    let table = [
+        ("WEB.shop.svc.Z A", "REFUSED"),
+        ("a.test A", "@ 30 CNAME web.shop.svc.Z"),
+        ("b.test A", "REFUSED"),
+        ("a.test ANY", "REFUSED"),
+    ];
     check(configured(settings), &table);
 }
 

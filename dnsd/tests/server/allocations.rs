@@ -4,7 +4,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use hickory_proto::op::Edns;
+use hickory_proto::op::{Edns, ResponseCode};
 use hickory_proto::rr::RecordType;
 use hickory_proto::rr::rdata::opt::EdnsOption;
 use portolan_common::cache::{SharedView, View};
@@ -69,7 +69,12 @@ fn cluster_with_big(endpoints: u16) -> View {
 fn usual_and_negative_answers_cache_hits_and_searches_allocate_nothing() {
     let is_found = |query: &hickory_proto::op::Message| query.queries[0].name.num_labels() == 2;
     let upstream = Upstream::start(move |query| {
-        vec![if is_found(query) { answer(query, 1..4, 60) } else { negative_answer(query) }]
+        let mut negative = negative_answer(query);
+        if is_found(query) {
+            negative.metadata.response_code = ResponseCode::NoError;
+        }
+        let has_records = is_found(query) && query.queries[0].query_type == RecordType::A;
+        vec![if has_records { answer(query, 1..4, 60) } else { negative }]
     });
     // SAFETY: this takes a number, and touches no memory.
     unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, MARK as libc::c_ulong) };

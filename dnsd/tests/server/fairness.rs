@@ -1,6 +1,7 @@
 //! One client at its limit, and another that must not notice. Each has its own address on loopback.
 
 use std::net::{SocketAddr, TcpStream, UdpSocket};
+use std::time::Duration;
 
 use hickory_proto::op::{Message, ResponseCode};
 use portolan_dnsd::{Limit, Source};
@@ -54,6 +55,17 @@ fn names_that_never_resolve_leave_room_for_another_client_even_if_the_upstream_s
     });
     (0..20).for_each(|_| flood_and_ask(true));
     assert_only_the_greedy_one_is_held_back(&dns, Limit::Waiting);
+}
+
+#[test]
+fn a_flood_that_has_the_places_for_late_questions_costs_another_client_no_slow_answer() {
+    let upstream = Upstream::start(|query| Vec::from_iter((!is_flood(query)).then(|| answer(query, [1], 60))));
+    let upstream = upstream.delayed(Duration::from_millis(3500));
+    let dns = Fixture::start(json!({"upstreams": [upstream.address], "maxConcurrent": 100}));
+    let flood = greedy::<UdpSocket>(&dns, Type::DGRAM);
+    (0..60).for_each(|number| _ = flood.send(&query(&format!("n{number}.test")).to_vec().unwrap()).unwrap());
+    let clients: Vec<_> = (0..8).map(|number| dns.send(&query(&format!("good{number}.test")))).collect();
+    assert!(clients.iter().all(|client| hosts(&receive(client)) == [1]));
 }
 
 #[test]

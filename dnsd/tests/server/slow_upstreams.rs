@@ -9,10 +9,11 @@ use std::time::Duration;
 use hickory_proto::op::{Message, ResponseCode};
 use hickory_proto::rr::RecordType;
 use parking_lot::{Condvar, Mutex};
+use portolan_common::model::Watched;
 use portolan_dnsd::Source;
 use serde_json::json;
 
-use crate::fixture::{Fixture, PATIENCE, bind, hosts, query, read, receive, wait_until, write};
+use crate::fixture::{Fixture, PATIENCE, bind, hosts, own_pod, query, read, receive, wait_until, write};
 use crate::upstream::{Upstream, answer};
 
 /// A daemon whose upstream gives each connection, with its number, to `converse`.
@@ -178,4 +179,19 @@ fn an_upstream_that_takes_one_connection_answers_a_burst_whichever_it_takes() {
         });
         assert_all_resolve(&dns, "n", 24);
     }
+}
+
+#[test]
+fn a_search_is_left_to_its_client_long_before_an_upstream_that_drops_one_family_times_out() {
+    let upstream = Upstream::start(|query| {
+        if query.queries[0].query_type == RecordType::AAAA { Vec::new() } else { vec![answer(query, [1], 60)] }
+    });
+    let dns = Fixture::start(json!({"upstreams": [upstream.address], "autopath": true, "nodeSearch": []}));
+    dns.server.set_pods(Watched::current([own_pod().into()].into_iter().collect()));
+    let mut for_ipv6 = query("a.test");
+    for_ipv6.queries[0].query_type = RecordType::AAAA;
+    let timing_out = dns.send(&for_ipv6);
+    assert_eq!(dns.ask("a.test.shop.svc.cluster.local").response_code, ResponseCode::NXDomain);
+    timing_out.set_nonblocking(true).unwrap();
+    assert!(timing_out.recv(&mut [0; 512]).is_err(), "the search waited as long as a plain query");
 }

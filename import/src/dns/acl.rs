@@ -11,6 +11,7 @@ use super::Dns;
 use super::server::Server;
 use super::zone::Zone;
 use crate::corefile::Line;
+use crate::draft::Draft;
 
 /// The rules so far, each after the depth of its block's zone.
 #[derive(Default)]
@@ -27,7 +28,8 @@ impl Dns<'_> {
             self.draft.changed(&line.setting, "a name that is rewritten must be allowed both before and after");
         }
         for option in line.block() {
-            match rule(option) {
+            match rule(option, self.draft) {
+                Ok(None) => {}
                 Ok(Some(rule)) => {
                     for zone in &zones {
                         let zones = Vec::from_iter((!zone.is_root()).then(|| zone.domain()));
@@ -36,7 +38,6 @@ impl Dns<'_> {
                         self.acl.shielded.extend(server.exceptions(zone).cloned());
                     }
                 }
-                Ok(None) => self.draft.unneeded(&option.setting, "zone transfers are always refused"),
                 Err(cause) => self.draft.lost(&option.setting, cause),
             }
         }
@@ -56,8 +57,8 @@ fn for_all(action: AclAction) -> AclRule {
     AclRule { action, zones: Vec::new(), types: Vec::new(), clients: Vec::new() }
 }
 
-/// `ACTION [type TYPE...] [net RANGE...]`. `None` if it is only for zone transfers.
-fn rule(line: &Line) -> Result<Option<AclRule>, String> {
+/// `ACTION [type TYPE...] [net RANGE...]`. `None` if none of its types is left.
+fn rule(line: &Line, draft: &mut Draft) -> Result<Option<AclRule>, String> {
     let action = serde_json::from_value(line.name().to_ascii_lowercase().into());
     let mut rule = for_all(action.map_err(|_| "expected allow, block, filter or drop")?);
     let (mut types, mut ranges, mut section) = (Vec::new(), Vec::new(), None);
@@ -70,9 +71,15 @@ fn rule(line: &Line) -> Result<Option<AclRule>, String> {
         }
     }
     if !types.is_empty() && !types.contains(&"*") {
-        for kind in types.into_iter().filter(|kind| !["AXFR", "IXFR"].contains(kind)) {
-            let known = serde_json::from_value(kind.into());
-            rule.types.push(known.map_err(|_| format!("dns.acl cannot pick the type {kind}"))?);
+        // Without the whole of an `allow`, a `block` behind it would catch everything.
+        for kind in types {
+            match serde_json::from_value(kind.into()) {
+                Ok(known) => rule.types.push(known),
+                Err(_) if ["AXFR", "IXFR"].contains(&kind) => {
+                    draft.unneeded(&line.setting, "zone transfers are always refused")
+                }
+                Err(_) => draft.lost(&line.setting, format!("the type {kind}, which dns.acl cannot pick")),
+            }
         }
         if rule.types.is_empty() {
             return Ok(None);

@@ -123,6 +123,9 @@ impl Dns<'_> {
         };
         if covered.iter().any(|earlier| earlier.holds(zone)) {
             Some("an earlier `forward` takes it")
+        } else if self.own_zones.iter().any(|own| !own.falls_through && own.zone.holds(zone) && server.gets(&own.zone))
+        {
+            Some("another plugin of this block answers first")
         } else if self.cluster_domain().holds(zone)
             && server.plugins("kubernetes").any(|line| !line.block().iter().any(passes))
         {

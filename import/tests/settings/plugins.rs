@@ -79,3 +79,15 @@ fn a_zone_file_in_the_config_map_is_copied_and_a_bad_one_is_named() {
     assert_eq!((&good["zoneFiles"][0]["text"], &good["stubZones"]), (&json!(zone), &json!(null)));
     assert!(says(&corefile(&config_map("www A 1")).unwrap(), Fate::Lost, "in /etc/coredns/db, line 1: "));
 }
+
+#[test]
+fn an_unknown_type_costs_an_access_rule_only_that_type() {
+    let imported = corefile(". {\nacl {\nallow type A DS\nblock\n}\n}").unwrap();
+    let types: Vec<_> = imported.config.dns.acl.iter().map(|rule| json!(rule.types)).collect();
+    assert_eq!((types, lost_lines(&imported)), (vec![json!(["A"]), json!([])], vec![3]));
+}
+
+#[test]
+fn a_forward_that_a_zone_file_hid_does_not_start_to_work() {
+    assert_eq!(dns(". {\nfile /db a.test\nforward x.a.test 192.0.2.1\n}")["stubZones"], json!(null));
+}

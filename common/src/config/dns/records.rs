@@ -65,9 +65,9 @@ pub enum RecordKind {
 impl RecordKind {
     /// The data that `value` stands for, as it is on the wire.
     pub fn data(self, value: &str) -> Result<Box<[u8]>, String> {
-        // The parser would pass over the rest.
-        let (example, has_fixed_length) = self.example();
-        let is_too_long = has_fixed_length && value.split_whitespace().count() > example.split(' ').count();
+        let example = self.example();
+        let is_too_long =
+            zone_file::words_of(self as u16).is_some_and(|words| value.split_whitespace().count() > words);
         match zone_file::data(self as u16, value) {
             Ok(data) if data.len() > MAX_DATA => Err(format!("it is longer than the limit of {MAX_DATA} bytes")),
             Ok(data) if !is_too_long => Ok(data),
@@ -76,20 +76,19 @@ impl RecordKind {
         }
     }
 
-    /// Also says whether every value has as many words.
-    fn example(self) -> (&'static str, bool) {
+    fn example(self) -> &'static str {
         match self {
-            Self::A => ("192.0.2.1", true),
-            Self::Aaaa => ("2001:db8::1", true),
-            Self::Cname | Self::Ns | Self::Ptr => ("host.corp.example", true),
-            Self::Mx => ("10 mail.corp.example", true),
-            Self::Srv => ("0 100 389 ldap.corp.example", true),
-            Self::Caa => ("0 issue \"ca.example\"", false),
-            Self::Https | Self::Svcb => ("1 . alpn=h2", false),
-            Self::Naptr => ("10 10 \"S\" \"SIP+D2U\" \"\" _sip._udp.corp.example", false),
-            Self::Sshfp => ("4 2 0123abcd", false),
-            Self::Tlsa => ("3 1 1 0123abcd", false),
-            Self::Txt => ("any text", false),
+            Self::A => "192.0.2.1",
+            Self::Aaaa => "2001:db8::1",
+            Self::Cname | Self::Ns | Self::Ptr => "host.corp.example",
+            Self::Mx => "10 mail.corp.example",
+            Self::Srv => "0 100 389 ldap.corp.example",
+            Self::Caa => "0 issue \"ca.example\"",
+            Self::Https | Self::Svcb => "1 . alpn=h2",
+            Self::Naptr => "10 10 \"S\" \"SIP+D2U\" \"\" _sip._udp.corp.example",
+            Self::Sshfp => "4 2 0123abcd",
+            Self::Tlsa => "3 1 1 0123abcd",
+            Self::Txt => "any text",
         }
     }
 }

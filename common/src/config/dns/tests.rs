@@ -52,6 +52,7 @@ fn a_wrong_setting_is_named_with_its_cause() {
         ("{forwardExcept: [a.test], stubZones: {a.test: [192.0.2.1]}}", "also in dns.forwardExcept"),
         ("cache: {zones: [{zone: a.test}, {zone: a.test.}]}", "listed twice"),
         ("acl: [{action: block, clients: [10.0.0.0/33]}]", "from 0 to 32"),
+        ("acl: [{action: block, clients: [10.0.0.1]}]", "write 10.0.0.1/32"),
         ("rateLimit: {burst: 5}", "no effect without queriesPerSecond"),
         ("dns64: {prefix: '64:ff9b::/80'}", "dns.dns64.prefix: expected a prefix of"),
         ("{podNames: false, verifyPodNames: true}", "dns.podNames is false"),
