@@ -184,7 +184,7 @@ mod tests {
             ("a.other.test. A 192.0.2.1", "line 4: a.other.test. IN is not in the zone"),
             ("a CNAME my_host", "line 4: a name in a record's data may have only"),
             ("a A 192.0.2.1 192.0.2.2", "line 4: too many values"),
-            ("a CNAME b\nA CNAME c", "line 5: A.corp.test. has a CNAME"),
+            ("a CNAME b\nA CNAME c", "line 5: a.corp.test. has a CNAME"),
             ("a A 192.0.2.1\n  CNAME c", "line 5: a.corp.test. has a CNAME"),
             ("a DS 1 8 2 abcd", "line 4: DNSSEC records are not served"),
             ("a TXT \"\\200\"", "line 4: these escapes give no UTF-8"),

@@ -27,6 +27,8 @@ pub struct Autopath {
     /// are known, and then the root.
     suffixes: Vec<Suffix>,
     changed: Option<i64>,
+    /// Without such rules, a name that the cluster lacks is missing for both families.
+    has_rules_by_type: bool,
 }
 
 impl Autopath {
@@ -38,7 +40,9 @@ impl Autopath {
             suffixes.extend(domains.iter().map(name::of).filter(|domain| **domain != *name::ROOT));
             suffixes.push(name::ROOT.into());
         }
-        config.autopath.then(|| Self { suffixes, changed: node.and_then(|node| node.changed) })
+        let mut types = config.acl.iter().map(|rule| &rule.types).chain(config.answers.iter().map(|rule| &rule.types));
+        let has_rules_by_type = types.any(|types| !types.is_empty());
+        config.autopath.then(|| Self { suffixes, has_rules_by_type, changed: node.and_then(|node| node.changed) })
     }
 
     /// If `name` is what this client's resolver asks first in a search: what it searches for, and where it goes next.
@@ -73,13 +77,13 @@ impl Search<'_> {
     /// The answer to an address query, if it starts a search whose end is certain. Otherwise the reply is left empty.
     pub(super) fn search_for_client(&mut self, autopath: &Autopath, asked: &[u8]) -> Result<Option<Rcode>, Need> {
         let Some((stem, suffixes)) = autopath.search(&self.context, self.client, asked) else { return Ok(None) };
-        if !matches!(self.try_candidate(None, asked)?, Candidate::Missing) {
+        if !matches!(self.try_candidate(autopath, None, asked)?, Candidate::Missing) {
             self.start_over();
             return Ok(None);
         }
         for suffix in suffixes {
             let Some(candidate) = Name::join(name::labels(stem), suffix) else { break };
-            match self.try_candidate(Some(asked), &candidate)? {
+            match self.try_candidate(autopath, Some(asked), &candidate)? {
                 Candidate::Missing => continue,
                 Candidate::Failed => break,
                 Candidate::Found => {}
@@ -95,12 +99,23 @@ impl Search<'_> {
     }
 
     /// Both families are looked for, so that a client's two queries end at the same name, or are both left to it.
-    fn try_candidate(&mut self, alias: Option<&[u8]>, candidate: &[u8]) -> Result<Candidate, Need> {
+    fn try_candidate(
+        &mut self,
+        autopath: &Autopath,
+        alias: Option<&[u8]>,
+        candidate: &[u8],
+    ) -> Result<Candidate, Need> {
         let kind = self.reply.kind();
         self.reply.look_for(if kind == Type::A { Type::AAAA } else { Type::A }, None);
+        self.reply.is_draft = true;
         let other = self.try_family(None, candidate);
+        self.reply.is_draft = false;
         self.reply.look_for(kind, None);
-        Ok(match (other?, self.try_family(alias, candidate)?) {
+        let other = other?;
+        if matches!(other, Candidate::Missing) && self.source == Source::Cluster && !autopath.has_rules_by_type {
+            return Ok(other);
+        }
+        Ok(match (other, self.try_family(alias, candidate)?) {
             // A rule for one type gives an empty answer whether or not the name exists.
             (Candidate::Missing, Candidate::Missing | Candidate::Empty) | (Candidate::Empty, Candidate::Missing) => {
                 Candidate::Missing

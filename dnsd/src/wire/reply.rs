@@ -35,6 +35,10 @@ pub struct Reply<'a> {
     /// The position and the uncompressed length of each name, or end of a name, written so far.
     targets: [(u16, u8); MAX_TARGETS],
     target_count: usize,
+    /// How many of them are in the question.
+    question_targets: usize,
+    /// It will be taken back, so negative answers need no SOA.
+    pub is_draft: bool,
 }
 
 /// How far a reply had been written.
@@ -66,6 +70,8 @@ impl<'a> Reply<'a> {
             flags: 0,
             targets: [(0, 0); MAX_TARGETS],
             target_count: 0,
+            question_targets: 0,
+            is_draft: false,
         };
         reply.question();
         reply
@@ -130,8 +136,8 @@ impl<'a> Reply<'a> {
 
     /// Takes back all records and flags.
     pub fn clear(&mut self) {
-        (self.at, self.counts, self.flags, self.target_count) = (HEADER_LEN, [0; 3], 0, 0);
-        self.question();
+        let (at, target_count) = (HEADER_LEN + self.query.name.len() + 4, self.question_targets);
+        self.rewind(Mark { at, target_count, counts: [0; 3], flags: 0 });
     }
 
     /// Adds a record, in whose `data` no name is compressed. One that does not fit truncates the reply.
@@ -246,6 +252,7 @@ impl<'a> Reply<'a> {
         self.put(&query.name);
         self.put(&[k0, k1, c0, c1]);
         self.remember(HEADER_LEN, &query.name, query.name.len());
+        self.question_targets = self.target_count;
     }
 
     fn try_record(&mut self, owner: &[u8], kind: Type, ttl: u32, mut data: &[u8]) -> Option<()> {

@@ -135,7 +135,7 @@ impl Zone {
             (Some(Place::Apex), Type::NS) => self.name_server(view, owner, reply),
             _ => {}
         }
-        if reply.answers() == before {
+        if reply.answers() == before && !reply.is_draft {
             self.soa(view, Section::Authority, &self.name, reply);
         }
         Found::Done(rcode)
