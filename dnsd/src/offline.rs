@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use portolan_common::cache::View;
 use portolan_common::config::Config;
-use portolan_common::model::{Clusterset, NodePods, Watched};
+use portolan_common::model::{NodePods, Watched};
 
 use crate::access::Client;
 use crate::answer::{Beside, Context, Need, NodeFacts, Settings, Step, Waited};
@@ -40,10 +40,6 @@ impl Offline {
 
     pub fn set_pods(&mut self, pods: Watched<NodePods>) {
         self.beside.pods = pods.into();
-    }
-
-    pub fn set_clusterset(&mut self, clusterset: Watched<Clusterset>) {
-        self.beside.clusterset = clusterset.into();
     }
 
     /// The reply to a client on the node, or `None` for silence. If it takes an upstream, `upstream` is that one's reply.

@@ -53,8 +53,8 @@ impl QueryLog {
             _ => QueryResult::Error,
         };
         let name = Name::lower(&query.name);
-        let wanted = (self.results.is_empty() || self.results.contains(&result))
-            && (self.zones.is_empty() || name::is_in_any(&name, &self.zones));
+        let wanted =
+            (self.results.is_empty() || self.results.contains(&result)) && name::is_covered(&name, &self.zones);
         let line = || Line { client, pods: pods.clone(), name: name[..].into(), kind: query.kind, outcome, source };
         if wanted && self.queue.try_send(line()).is_err() {
             counters.unlogged.add();

@@ -175,7 +175,6 @@ impl Server {
             cache_bytes,
             tcp_connections: self.connections.count(),
             limits: self.engine.held_back.totals(),
-            held_back: self.held_back(),
             upstreams: forwarder.upstream_stats(),
             ..Stats::sum(&self.engine.counters)
         }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use portolan_common::config::UpstreamAddress;
 use portolan_common::histogram::{Durations, Histogram};
 
-use crate::fairness::{HeldBack, Limit};
+use crate::fairness::Limit;
 use crate::wire::{Rcode, Transport, Type};
 
 /// The types that are counted apart. The last stands for all others.
@@ -48,8 +48,6 @@ pub struct Stats {
     pub searches: u64,
     /// How often any client ran into each limit.
     pub limits: Vec<(Limit, u64)>,
-    /// The clients that did so in the last minute, the worst first.
-    pub held_back: Vec<HeldBack>,
     /// Replies that the kernel would not take.
     pub unsent: u64,
     /// Lines that the query log had no room for.

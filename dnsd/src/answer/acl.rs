@@ -19,7 +19,7 @@ impl Acl {
         let (_, rule) = self.0.iter().find(|(zones, AclRule { action, types, clients, .. })| {
             // ANY asks for the records of a type that is denied, too.
             let covers = |listed: Type| listed == kind || (*action != AclAction::Allow && kind.asks_for(listed));
-            (zones.is_empty() || name::is_in_any(name, zones))
+            name::is_covered(name, zones)
                 && (types.is_empty() || types.iter().any(|listed| covers(Type(*listed as u16))))
                 && (clients.is_empty() || clients.iter().any(|range| range.contains(&client)))
         })?;

@@ -140,9 +140,4 @@ impl Search<'_> {
             Err(need) => return Err(need),
         })
     }
-
-    fn start_over(&mut self) {
-        self.reply.clear();
-        (self.source, self.denied) = (Source::Server, None);
-    }
 }

@@ -25,8 +25,7 @@ impl Search<'_> {
     pub(super) fn with_dns64(&mut self, Dns64 { zones, config }: &Dns64, name: &[u8]) -> Result<Rcode, Need> {
         // A client that validates would reject the addresses, and must make them up itself.
         let validates = self.query.dnssec_ok() && self.query.flags & flag::CHECKING_DISABLED != 0;
-        let is_covered = zones.is_empty() || name::is_in_any(name, zones);
-        if validates || !is_covered || (self.client.is_ipv4() && !config.allow_ipv4) {
+        if validates || !name::is_covered(name, zones) || (self.client.is_ipv4() && !config.allow_ipv4) {
             return self.follow_aliases(name);
         }
         let start = self.reply.mark();

@@ -129,8 +129,7 @@ impl Context<'_> {
                 Ok(rcode) => rcode,
                 Err(need) if !waited.in_vain => return Step::Wait(need),
                 Err(_) => {
-                    search.source = Source::Server;
-                    search.reply.clear();
+                    search.start_over();
                     Rcode::SERVFAIL
                 }
             }

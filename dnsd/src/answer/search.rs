@@ -186,6 +186,12 @@ impl<'a> Search<'a> {
         Ok(())
     }
 
+    /// Forgets what has been found so far.
+    pub(super) fn start_over(&mut self) {
+        self.reply.clear();
+        (self.source, self.denied) = (Source::Server, None);
+    }
+
     pub(super) fn shed(&self) {
         self.context.counters.shed.add();
         self.context.held_back.note(self.client, Limit::Waiting, self.context.now);

@@ -13,7 +13,7 @@ use crate::wire::{Rcode, name};
 
 pub struct Zones(HashMap<Box<[u8]>, OwnZone>);
 
-pub struct OwnZone {
+struct OwnZone {
     contents: Contents,
     falls_through: bool,
 }

@@ -133,8 +133,9 @@ pub fn below<'a>(name: &'a [u8], zone: &[u8]) -> Option<&'a [u8]> {
     ancestry(name).any(|ancestor| ancestor.len() == zone.len()).then_some(front)
 }
 
-pub fn is_in_any(name: &[u8], zones: &[Box<[u8]>]) -> bool {
-    zones.iter().any(|zone| below(name, zone).is_some())
+/// Whether a setting with these `zones` applies to `name`. One that lists none applies to every name.
+pub fn is_covered(name: &[u8], zones: &[Box<[u8]>]) -> bool {
+    zones.is_empty() || zones.iter().any(|zone| below(name, zone).is_some())
 }
 
 /// Prints a name with its final dot, and with escapes for whatever could mislead a reader.

@@ -13,6 +13,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::time::SystemTime;
 
+use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 
 use super::protobuf::{Decode, Malformed, Value, message};
@@ -62,6 +63,11 @@ impl<'a> Decode<'a> for Text<'a> {
 /// A missing, null or empty string all mean the same to Kubernetes.
 fn text<'a>(field: &'a Option<Text<'_>>) -> Option<&'a str> {
     field.as_ref().map(|text| &*text.0).filter(|text| !text.is_empty())
+}
+
+/// In seconds since 1970. `None` if it is missing or unreadable.
+fn timestamp(field: &Option<Text<'_>>) -> Option<i64> {
+    text(field)?.parse().ok().map(Timestamp::as_second)
 }
 
 /// An API server insists on the quotes around `"false"`. Nothing does in a folder of manifests.

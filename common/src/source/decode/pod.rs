@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{Aside, Metadata, Problems, Text, from_json, list, text};
+use super::{Aside, Metadata, Problems, Text, from_json, list, text, timestamp};
 use crate::model::{Pod, is_dns_label};
 
 #[derive(Deserialize)]
@@ -84,7 +83,7 @@ fn pod(Wire { metadata, spec, status }: &Wire, node_name: &str) -> Option<Pod> {
         namespace: Some(metadata.namespace()).filter(|namespace| is_dns_label(namespace))?.into(),
         name: metadata.name().into(),
         addresses: written.filter_map(|address| Problems::default().address("podIP", address)).collect(),
-        started: text(&status.start_time).and_then(|time| time.parse::<Timestamp>().ok()).map(|time| time.as_second()),
+        started: timestamp(&status.start_time),
         is_on_host_network: spec.host_network == Some(true),
         is_terminating: metadata.deletion_timestamp.is_some(),
         searches_as_usual: searches_as_usual(spec),

@@ -3,11 +3,10 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 use smallvec::SmallVec;
 
-use super::{Encoded, Metadata, Problems, Text, list, text};
+use super::{Encoded, Metadata, Problems, Text, list, text, timestamp};
 use crate::model::{Body, Exposure, ServiceKey, ServicePort, ServiceSpec, Target, TrafficPolicy, is_dns_label};
 use crate::source::protobuf::message;
 
@@ -118,10 +117,9 @@ fn service(metadata: &Metadata, spec: &Spec, ingress: &[Ingress], problems: &mut
     };
     let ports = ports(spec, problems);
     let exposure = exposure(spec, ingress, problems);
-    let created = text(&metadata.creation_timestamp).and_then(|time| time.parse::<Timestamp>().ok());
     Some(ServiceSpec {
         key,
-        created: created.map_or(metadata.created.seconds, |time| time.as_second()),
+        created: timestamp(&metadata.creation_timestamp).unwrap_or(metadata.created.seconds),
         target,
         ports,
         internal_policy: policy("internalTrafficPolicy", &spec.internal_traffic_policy, problems),
