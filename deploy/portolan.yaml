@@ -117,6 +117,10 @@ spec:
           image: localhost/portolan:0.1.0
           imagePullPolicy: IfNotPresent
           args: [prepare, --config=/etc/portolan/config.yaml]
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           resources:

@@ -15,7 +15,7 @@ fn main() -> ExitCode {
     match commands::execute(cli::Cli::parse().command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("{error:#}");
+            eprintln!("{}", commands::harmless(&format!("{error:#}")));
             ExitCode::FAILURE
         }
     }

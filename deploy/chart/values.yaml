@@ -22,7 +22,7 @@ serviceAccount:
 rbac:
   # Whether the chart gives the account its permissions.
   create: true
-  # Whether it may watch Pods even if no setting needs that. `status` and the query log then name pods.
+  # Whether it may watch Pods even if no setting needs that. `top`, `status` and the query log then name pods.
   pods: false
 
 # The daemon's Config. Without apiServers, the chart looks the address up in the cluster.

@@ -16,7 +16,11 @@ spec:
   initContainers:
     - name: prepare
       image: localhost/portolan:0.1.0
-      args: [prepare, --config=/etc/portolan/config.yaml]
+      args: [prepare, --config=/etc/portolan/config.yaml, --kubeconfig=/etc/portolan/kubeconfig]
+      env:
+        - name: NODE_NAME
+          valueFrom:
+            fieldRef: {fieldPath: spec.nodeName}
       securityContext: {privileged: true, readOnlyRootFilesystem: true}
       volumeMounts:
         - {name: config, mountPath: /etc/portolan, readOnly: true}

@@ -97,6 +97,11 @@ impl Access {
             || self.is_dns_endpoint(client, view)
     }
 
+    /// Whether `dns.allow` is set.
+    pub fn has_list(&self) -> bool {
+        !self.allow.is_empty()
+    }
+
     /// A node asks the others just when its own daemon is down, and so is not a ready endpoint.
     fn is_dns_endpoint(&self, client: IpAddr, view: &View) -> bool {
         let service = view.dns_service(self.dns_service.as_ref());

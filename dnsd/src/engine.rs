@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::access::Client;
-use crate::answer::{Awaited, Beside, Context, Need, Settings, Step, Waited};
+use crate::answer::{Awaited, Beside, Context, Need, PATIENCE, Settings, Step, Waited};
 use crate::fairness::{Limit, Register, Shares};
 use crate::forward::{Entry, Lookup};
 use crate::stats::Counters;
@@ -21,11 +21,6 @@ use crate::wire::{Rcode, Shuffler};
 /// How long a cluster query is held at start. SERVFAIL would make resolvers try their next search domain.
 const SYNC_PATIENCE: Duration = Duration::from_secs(2);
 const MAX_HELD: usize = 4096;
-/// How long a query waits in all. Below the 5 s of resolvers, so that they get an error rather than silence, and below
-/// the time for which conntrack keeps its flow.
-const PATIENCE: Duration = Duration::from_millis(4500);
-/// Enough for both families at each name of the longest search list.
-const MAX_WAITS: usize = 80;
 /// One set for the slow path, and the rest for UDP threads in turn.
 const COUNTER_SETS: usize = 9;
 
@@ -133,8 +128,7 @@ impl Engine {
                     waited.fetched.push((key, entry.unwrap_or_else(|| self.shed(client))));
                 }
             }
-            waited.rounds += 1;
-            waited.in_vain |= waited.rounds == MAX_WAITS || started.elapsed() >= PATIENCE;
+            waited.next_round(started);
             match self.answer(&packet, client, &waited) {
                 Ok(reply) => return reply.inspect(|_| self.slow_counters().durations.observe(started.elapsed())),
                 Err(next) => need = next,

@@ -12,4 +12,6 @@ pub enum Error {
     NoCertificates,
     #[error("cannot use TLS with an upstream: {0}")]
     Tls(String),
+    #[error("{0:?} is no DNS name: a label is empty or longer than 63 bytes, or the whole is longer than 253")]
+    NoName(String),
 }

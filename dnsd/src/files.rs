@@ -93,6 +93,11 @@ impl<T: PartialEq> Followed<T> {
     }
 }
 
+/// A file that cannot be used has none.
+pub fn search_domains(path: &Path) -> Vec<Domain> {
+    text_file::read(path, MAX_FILE).ok().and_then(|text| parse_search(path, &text).ok()).unwrap_or_default()
+}
+
 /// As the kubelet reads it: the last `search` line counts, and `domain` does not.
 fn parse_search(_: &Path, text: &str) -> Result<Vec<Domain>, String> {
     let (file, _) = resolv_conf::Config::parse_with_errors(text.as_bytes());

@@ -4,6 +4,7 @@
 //! call it, wait if they must, and call it again.
 
 mod access;
+mod activity;
 mod answer;
 mod engine;
 mod error;
@@ -12,19 +13,26 @@ mod files;
 mod follow;
 mod forward;
 mod listen;
+mod listening;
 mod liveness;
 mod offline;
 mod per_service;
 mod query_log;
 mod server;
 mod stats;
+mod tracer;
 mod ttl;
 mod wire;
 
 pub use access::Audience;
+pub use activity::{Activity, Interest, Queries};
+pub use answer::TraceStep;
 pub use error::Error;
 pub use fairness::{HeldBack, Limit};
+pub use forward::Fitness;
+pub use listening::Listening;
 pub use offline::Offline;
 pub use server::{Server, Serving, Sockets};
 pub use stats::{Health, Outcome, QueryCount, Source, Stats, UpstreamStats};
+pub use tracer::{Traced, Tracer, WorseUpstreams};
 pub use wire::Transport;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use portolan_common::cache::SharedView;
-use portolan_common::config::Config;
+use portolan_common::config::{Config, Domain};
 use portolan_common::model::{Clusterset, NodePods, Watched};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -19,7 +19,7 @@ use crate::engine::Engine;
 use crate::follow::{Inputs, follow_the_node};
 use crate::listen::{Connections, tcp, udp};
 use crate::liveness::Liveness;
-use crate::{Audience, Error, HeldBack, Stats};
+use crate::{Audience, Error, HeldBack, Interest, Listening, Stats, Tracer, files};
 
 /// How often runtimes show that they are alive.
 const PULSE: Duration = Duration::from_millis(500);
@@ -137,6 +137,26 @@ impl Server {
         new.apply(&self.engine)?;
         *inputs = new;
         Ok(())
+    }
+
+    /// With the settings that are in force now.
+    pub fn tracer(&self) -> Tracer {
+        Tracer::in_force(self.engine.clone())
+    }
+
+    /// With other settings, which no client gets to see. There may be one such at a time. It reads their files.
+    pub fn tracer_with(&self, config: &Config) -> Result<Tracer, Error> {
+        let settings = self.inputs.lock().with(config).settings(Some(&self.engine.settings.load_full()))?;
+        Ok(Tracer::candidate(self.engine.clone(), settings))
+    }
+
+    pub fn listen_in(&self, interest: Interest) -> Listening {
+        Listening::start(self.engine.clone(), interest)
+    }
+
+    /// The search domains that the kubelet takes from the node. It may read a file.
+    pub fn node_search(config: &Config) -> Vec<Domain> {
+        config.dns.node_search.clone().unwrap_or_else(|| files::search_domains(&config.dns.resolv_conf))
     }
 
     /// For `dns.autopath` and `dns.verifyPodNames`, and to name clients.

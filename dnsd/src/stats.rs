@@ -113,7 +113,7 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    pub(crate) const ALL: [Self; 7] =
+    pub const ALL: [Self; 7] =
         [Self::Answered, Self::NoData, Self::NxDomain, Self::ServFail, Self::Refused, Self::FormErr, Self::NotImp];
 
     pub fn name(self) -> &'static str {

@@ -13,6 +13,8 @@ const KEY: &str = "config.yaml";
 pub struct Checked {
     /// `None` where the input is the configuration itself.
     pub config_map: Option<String>,
+    /// `None` if it has faults.
+    pub config: Option<Config>,
     /// In the order of their lines.
     pub faults: Vec<Error>,
 }
@@ -27,12 +29,11 @@ pub fn check(input: &Input) -> Result<Vec<Checked>, Error> {
         if input.is_piped && text.body.trim().is_empty() {
             return Err(text.whole().error("it is empty. Did the command that writes it fail?"));
         }
-        return Ok(vec![Checked { config_map: None, faults: faults(text) }]);
+        return Ok(vec![checked(None, text)]);
     }
     let maps = text.config_maps(&documents);
     let keys = maps.iter().flat_map(|map| &map.keys).filter(|key| is_ours(key));
-    let checked: Vec<_> =
-        keys.map(|key| Checked { config_map: Some(key.map.clone()), faults: faults(&key.text) }).collect();
+    let checked: Vec<_> = keys.map(|key| checked(Some(key.map.clone()), &key.text)).collect();
     if checked.is_empty() {
         let cause = format!(
             "found no configuration of Portolan in these objects. Expected a ConfigMap with `apiVersion: \
@@ -55,15 +56,21 @@ fn is_ours(key: &Key) -> bool {
         || (key.name == KEY && key.map.contains("portolan"))
 }
 
-fn faults(text: &Text) -> Vec<Error> {
+fn checked(config_map: Option<String>, text: &Text) -> Checked {
+    match parse(text) {
+        Ok(config) => Checked { config_map, config: Some(config), faults: Vec::new() },
+        Err(faults) => Checked { config_map, config: None, faults },
+    }
+}
+
+fn parse(text: &Text) -> Result<Config, Vec<Error>> {
     if text.body.len() as u64 > MAX_FILE {
-        return vec![
-            text.whole().error(format!("cannot be read: it is larger than the limit of {} MiB", MAX_FILE >> 20)),
-        ];
+        let cause = format!("cannot be read: it is larger than the limit of {} MiB", MAX_FILE >> 20);
+        return Err(vec![text.whole().error(cause)]);
     }
     let located = |fault: Fault| {
         let place = fault.line.map_or_else(|| text.whole(), |line| text.place(line));
         place.error(Fault { line: None, ..fault }.to_string())
     };
-    Config::parse(&text.body).err().into_iter().flatten().map(located).collect()
+    Config::parse(&text.body).map_err(|faults| faults.into_iter().map(located).collect())
 }

@@ -8,6 +8,7 @@ mod health_checks;
 pub mod inspect;
 mod kernel;
 mod kube_proxy;
+mod meter;
 mod modes;
 mod node;
 pub mod plan;
@@ -23,9 +24,11 @@ pub use inspect::explain;
 pub use kernel::Drift;
 pub use kernel::nftables::has_rules;
 pub use kube_proxy::{Progress, can_keep_mark_chain, keep_mark_chain, remove_kube_proxy};
+pub use meter::{Meter, Reading};
 pub use node::{clean_up, hand_back, prepare};
 pub use plan::failover::Ejection;
 pub use plan::planner::Planner;
+pub use plan::traffic::{Path, Tally, Traffic};
 pub use proxy::{Leftovers, Proxy};
 
 /// The released name of a part of [`inspect`].

@@ -13,6 +13,7 @@ use crate::inspect::explain::{self, PortReport};
 use crate::kernel::Drift;
 use crate::kernel::conntrack::{self, Cleaner, StuckConnections};
 use crate::kernel::nftables::inherited::InheritedRules;
+use crate::meter::Meter;
 use crate::modes::userspace::Userspace;
 use crate::modes::{self, Dataplane, Flows, Started};
 use crate::plan::planner::Planner;
@@ -180,6 +181,15 @@ impl Proxy {
         problems.sort_unstable();
         problems.dedup();
         problems
+    }
+
+    pub fn meter(&self) -> std::io::Result<Meter> {
+        Meter::start(self.mode, self.dataplanes.iter().filter_map(|dataplane| dataplane.relayed()).collect())
+    }
+
+    /// The Service of a frontend that a [`Meter`] has counted.
+    pub fn service_at(&self, frontend: Address) -> Option<&ServiceKey> {
+        self.planner.service_at(frontend)
     }
 
     pub fn explain(&mut self, service: &Service) -> Vec<PortReport> {

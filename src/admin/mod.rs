@@ -4,12 +4,14 @@
 mod client;
 pub mod descriptors;
 pub mod dns_pod;
+pub mod history;
 pub mod report;
 mod server;
 
 use std::fs::{File, TryLockError};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use portolan_common::model::ServiceKey;
 use serde::{Deserialize, Serialize};
@@ -19,6 +21,8 @@ pub use server::{listen, listen_for_anyone, read_request, reply};
 
 pub const SOCKET: &str = "control.sock";
 pub const LOCK: &str = "writer.lock";
+/// The longest that one page of `top` may take. It is less than either end waits.
+pub const MAX_SPAN: Duration = Duration::from_secs(20);
 
 /// Daemons of different versions meet in an upgrade, so these keep their form.
 #[derive(Debug, Serialize, Deserialize)]
@@ -28,12 +32,39 @@ pub enum Request {
     Explain {
         service: ServiceKey,
     },
+    ExplainAddress(report::Place),
+    ExplainName {
+        name: String,
+        /// `namespace/name`.
+        pod: Option<String>,
+        from: Option<std::net::IpAddr>,
+        r#type: Option<String>,
+    },
+    Config,
+    /// Answered after `span`, as is the next.
+    TopServices {
+        span: Duration,
+    },
+    TopDns {
+        span: Duration,
+        pod: Option<String>,
+    },
     /// For `doctor`.
     Facts,
     /// For `doctor`: has the DNS pod probe these.
     ProbeFromPod(report::Targets),
     /// Answered as `daemon::leader::handover` describes, not with JSON.
     TakeOver,
+}
+
+impl Request {
+    /// How long its answer takes by design.
+    pub fn span(&self) -> Duration {
+        match self {
+            Self::TopServices { span } | Self::TopDns { span, .. } => *span,
+            _ => Duration::ZERO,
+        }
+    }
 }
 
 /// Whether a daemon holds the lock of this state directory, or, where that file is missing, of the directory itself.

@@ -3,10 +3,13 @@
 mod check;
 mod cleanup;
 mod completions;
+mod config;
 mod demo;
 mod dns_pod;
 mod doctor;
 mod explain;
+mod fleet;
+mod history;
 mod import;
 mod output;
 mod prepare;
@@ -15,8 +18,11 @@ mod reach;
 mod run;
 mod schema;
 mod status;
+mod table;
+mod top;
 mod wait;
 
+pub use self::output::harmless;
 use crate::cli::Command;
 
 pub fn execute(command: Command) -> anyhow::Result<()> {
@@ -25,9 +31,12 @@ pub fn execute(command: Command) -> anyhow::Result<()> {
         Command::DnsPod(arguments) => dns_pod::main(&arguments),
         Command::Demo { once } => demo::main(once),
         Command::Status(query) => status::main(&query),
-        Command::Explain { service, query } => explain::main(service, &query),
+        Command::Explain(arguments) => explain::main(&arguments),
+        Command::Top(what) => top::main(&what),
+        Command::History(arguments) => history::main(&arguments),
+        Command::Config(query) => config::main(&query),
         Command::Doctor(arguments) => doctor::main(&arguments),
-        Command::Check { file } => check::main(&file),
+        Command::Check(arguments) => check::main(&arguments),
         Command::Import(arguments) => import::main(&arguments),
         Command::Schema => schema::main(),
         Command::Completions { shell } => completions::main(shell),

@@ -3,16 +3,20 @@
 use std::fmt::{self, Write};
 use std::time::Duration;
 
+use super::fleet::{self, Daemons};
 use super::output;
+use crate::admin::Request;
 use crate::admin::report::{DataState, Problem, StatusReport, listed};
-use crate::admin::{self, Request};
 use crate::cli::Query;
 
 /// Of problems, of ejected backends, and of clients that are held back.
 const ITEMS_PRINTED: usize = 20;
 
 pub fn main(query: &Query) -> anyhow::Result<()> {
-    output::report(&admin::ask(&query.state.state_dir, &Request::Status)?, query.output, as_text)
+    match Daemons::find(query, None)? {
+        Daemons::One(daemon) => output::report(&daemon.ask(&Request::Status, &["status"])?, query.output, as_text),
+        Daemons::Many(fleet) => fleet::status(&fleet, query.output),
+    }
 }
 
 fn as_text(f: &mut String, report: &StatusReport) -> fmt::Result {
@@ -21,6 +25,11 @@ fn as_text(f: &mut String, report: &StatusReport) -> fmt::Result {
     writeln!(f, "Portolan {} on {} (pid {}): {ready}", report.version, report.node.escape_debug(), report.pid)?;
     report.waiting_for.iter().try_for_each(|reason| writeln!(f, "  {reason}"))?;
     writeln!(f, "Mode:      {} ({})", report.mode, report.mode_reason)?;
+    if let Some(hash) = &report.config_hash {
+        let overrides =
+            report.config_overrides.first().map(|_| format!(" (with {})", listed(&report.config_overrides)));
+        writeln!(f, "Settings:  {hash}{}", overrides.unwrap_or_default())?;
+    }
     let age = humantime::format_duration(Duration::from_secs(data.age_seconds.unwrap_or_default() as u64));
     match data.state {
         DataState::Unsynced => writeln!(f, "Data:      none yet")?,

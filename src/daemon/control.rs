@@ -6,21 +6,24 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 
 use crate::admin::{self, Request};
 use crate::daemon::dns::Prober;
 use crate::daemon::gather::{self, StatusSources};
 use crate::daemon::part::{self, Switch, Tasks};
 use crate::daemon::state_dir::StateDir;
+use crate::daemon::traffic;
 
 const MAX_CLIENTS: usize = 16;
+/// Each waits for seconds, and must leave room for other commands and for a successor.
+const MAX_TOPS: usize = 8;
 const DEADLINE: Duration = Duration::from_secs(25);
 const RETRY: Duration = Duration::from_secs(1);
 
 pub struct Handles {
-    pub state_dir: StateDir,
     pub status: StatusSources,
+    pub traffic: traffic::Handle,
     pub dns_pod: Prober,
 }
 
@@ -37,12 +40,13 @@ pub fn spawn(tasks: &mut Tasks, handles: Handles) -> (Switch, mpsc::Receiver<Uni
 
 /// Serves until a successor asks to take over, and gives its connection.
 async fn serve(handles: &Handles) -> UnixStream {
-    let listener = listen(&handles.state_dir).await;
+    let listener = listen(&handles.status.state_dir).await;
+    let tops = Semaphore::new(MAX_TOPS);
     let mut clients = FuturesUnordered::new();
     loop {
         tokio::select! {
             accepted = listener.accept(), if clients.len() < MAX_CLIENTS => match accepted {
-                Ok((stream, _)) => clients.push(tokio::time::timeout(DEADLINE, answer(handles, stream))),
+                Ok((stream, _)) => clients.push(tokio::time::timeout(DEADLINE, answer(handles, &tops, stream))),
                 Err(_) => tokio::time::sleep(RETRY).await,
             },
             Some(outcome) = clients.next() => if let Ok(Ok(Some(successor))) = outcome { return successor },
@@ -63,13 +67,31 @@ async fn listen(state_dir: &StateDir) -> UnixListener {
     }
 }
 
-async fn answer(Handles { status, dns_pod, .. }: &Handles, mut stream: UnixStream) -> io::Result<Option<UnixStream>> {
-    match admin::read_request(&mut stream).await? {
+async fn answer(handles: &Handles, tops: &Semaphore, mut stream: UnixStream) -> io::Result<Option<UnixStream>> {
+    let Handles { status, dns_pod, traffic } = handles;
+    let (request, client) = (admin::read_request(&mut stream).await?, &mut stream);
+    match request {
         Request::TakeOver => return Ok(Some(stream)),
-        Request::Status => admin::reply(&mut stream, gather::status(status).await).await?,
-        Request::Facts => admin::reply(&mut stream, gather::facts(status).await).await?,
-        Request::ProbeFromPod(targets) => admin::reply(&mut stream, dns_pod.probe(targets).await).await?,
-        Request::Explain { service } => admin::reply(&mut stream, gather::explanation(service, status).await).await?,
+        Request::Status => admin::reply(client, gather::status(status).await).await?,
+        Request::Config => admin::reply(client, Ok(gather::config(status))).await?,
+        Request::Facts => admin::reply(client, gather::facts(status).await).await?,
+        Request::ProbeFromPod(targets) => admin::reply(client, dns_pod.probe(targets).await).await?,
+        Request::Explain { service } => admin::reply(client, gather::explanation(service, status).await).await?,
+        Request::ExplainAddress(place) => admin::reply(client, gather::address(place, status).await).await?,
+        Request::ExplainName { name, pod, from, r#type } => {
+            admin::reply(client, gather::name(name, (pod.as_deref(), from), r#type, status).await).await?;
+        }
+        Request::TopServices { span } => admin::reply(client, top(tops, span, traffic.top(span)).await).await?,
+        Request::TopDns { span, pod } => {
+            admin::reply(client, top(tops, span, gather::top_dns(span, pod, status)).await).await?;
+        }
     }
     Ok(None)
+}
+
+async fn top<T>(tops: &Semaphore, span: Duration, page: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    anyhow::ensure!(span <= admin::MAX_SPAN, "a page may take {} s at the most", admin::MAX_SPAN.as_secs());
+    let _place =
+        tops.try_acquire().map_err(|_| anyhow::anyhow!("{MAX_TOPS} `top` commands run on this node already"))?;
+    page.await
 }

@@ -5,6 +5,7 @@ mod control;
 mod dns;
 mod events;
 pub mod gather;
+mod history;
 pub mod kube_proxy;
 mod leader;
 pub mod listeners;
@@ -16,36 +17,36 @@ pub mod state;
 pub mod state_dir;
 mod state_file;
 mod sync;
+mod traffic;
+mod watches;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use portolan_common::cache::SharedView;
-use portolan_common::config::Config;
 use portolan_common::source::Source;
 use portolan_dnsd::Server;
 use portolan_proxy::Leftovers;
 use tokio::net::UnixListener;
 use tokio::time::{Instant, timeout_at};
 
-use self::config_reload::ConfigFile;
+use self::config_reload::{NodeGuard, Start};
 use self::gather::{Inspector, Lookout, StatusSources};
 use self::listeners::Listeners;
 use self::part::{Switch, Tasks};
-use self::state::{ConfigFileState, Published, Publisher, Readiness, Stopping};
+use self::state::{Journal, Published, Publisher, Readiness, Stopping};
 use self::state_dir::StateDir;
+use crate::admin::history::Kind;
 
 /// Longer than a query waits for its upstreams.
 const DRAIN: Duration = Duration::from_secs(5);
 /// How long an exit waits for the DNS threads to send the replies that they are working on.
 const LAST_BATCH: Duration = Duration::from_millis(500);
+/// The same for the history, whose disk may hang.
+const LAST_ENTRY: Duration = Duration::from_millis(500);
 
 pub struct Setup {
-    pub config: Config,
-    /// Followed while the daemon runs.
-    pub config_file: Option<ConfigFile>,
-    /// What is wrong with that file, if `config` has its last good settings.
-    pub config_fault: Option<String>,
+    pub settings: Start,
     pub probes: Option<UnixListener>,
     pub node_name: String,
     pub source: Source,
@@ -59,18 +60,21 @@ pub struct Daemon {
     state_file: Switch,
     stopping: Publisher<Stopping>,
     dns: Option<Arc<Server>>,
+    journal: Journal,
 }
 
 impl Daemon {
     /// The parts begin to run when the caller next waits.
     pub fn start(setup: Setup) -> anyhow::Result<Self> {
-        let Setup { config, config_file, config_fault, probes, node_name, source, state_dir, leftovers } = setup;
+        let Setup { settings, probes, node_name, source, state_dir, leftovers } = setup;
+        let (Start { config, following, state }, journal) = (settings, history::open(state_dir.clone())?);
         let (source, view, listeners) = (Arc::new(source), SharedView::default(), Listeners::default());
         let server = config.dns.enabled.then(|| Server::start(&config, view.clone())).transpose()?.map(Arc::new);
 
         // Each of these channels goes to the one part that writes it.
         let config = Publisher::new(Arc::new(config));
-        let config_file_state = Publisher::new(ConfigFileState { fault: config_fault, needs_restart: Vec::new() });
+        let config_file_state = Publisher::new(state);
+        let breakdown = Publisher::default();
         let (cache_state, dns_binding) = (Publisher::default(), Publisher::default());
         let (proxy_state, health_checks) = (Publisher::default(), Publisher::default());
         let (dns_state, state_file_state) = (Publisher::default(), Publisher::default());
@@ -89,14 +93,19 @@ impl Daemon {
             dns_pods: dns_pods.subscribe(),
             state_file: state_file_state.subscribe(),
             problems: problem_count.subscribe(),
+            breakdown: breakdown.subscribe(),
+            leadership: leadership.subscribe(),
         };
         let (wanted_binding, wanted_health_checks) = (dns_binding.subscribe(), health_checks.subscribe());
         let mut tasks = Tasks::new();
+        history::spawn(&mut tasks, journal.clone(), published.clone(), source.clone());
 
         let handles = sync::Handles {
             source: source.clone(),
             config: published.config.clone(),
             proxy: published.proxy.clone(),
+            leadership: leadership.subscribe(),
+            journal: journal.clone(),
             view: view.clone(),
             state: cache_state,
             dns_binding,
@@ -127,9 +136,19 @@ impl Daemon {
         let handles = dns::pods::Handles { state_dir: state_dir.clone(), view: view.clone(), state: dns_pods };
         let (serving_pods, dns_pod) = dns::pods::spawn(&mut tasks, server.clone(), handles);
 
-        if let Some(server) = &server {
-            dns::watches::spawn(&mut tasks, server.clone(), source.clone(), published.config.clone());
-        }
+        let pods = watches::spawn(&mut tasks, server.clone(), source.clone(), published.config.clone());
+
+        let handles = traffic::Handles {
+            node_name: node_name.clone(),
+            config: published.config.clone(),
+            leadership: leadership.subscribe(),
+            view: view.clone(),
+            proxy: inspector.proxy.clone(),
+            dns: server.clone(),
+            pods: pods.clone(),
+            breakdown,
+        };
+        let traffic = traffic::spawn(&mut tasks, handles);
 
         let handles = dns::Handles {
             config: published.config.clone(),
@@ -162,17 +181,23 @@ impl Daemon {
             source: source.clone(),
             view: view.clone(),
             cache: published.cache.clone(),
-            reconciler,
+            reconciler: reconciler.clone(),
             state: state_file_state,
         };
         let state_file = state_file::spawn(&mut tasks, handles);
 
-        if let Some(file) = config_file {
+        if let Some(following) = following {
             let (dns, readiness) = (server.clone(), readiness.clone());
-            config_reload::spawn(
-                &mut tasks,
-                config_reload::Handles { file, dns, readiness, config, state: config_file_state },
-            );
+            let guard = NodeGuard {
+                dns: dns.clone(),
+                reconciler,
+                dns_pod: dns_pod.clone(),
+                dns_state: published.dns.clone(),
+                readiness: readiness.clone(),
+                config: published.config.clone(),
+            };
+            let handles = config_reload::Handles { following, dns, guard, readiness, config, state: config_file_state };
+            config_reload::spawn(&mut tasks, handles);
         }
 
         let handles = events::Handles {
@@ -206,8 +231,10 @@ impl Daemon {
             inspector,
             lookout,
             dns: server.clone(),
+            pods,
+            state_dir: state_dir.clone(),
         };
-        let handles = control::Handles { state_dir: state_dir.clone(), status, dns_pod };
+        let handles = control::Handles { status, dns_pod, traffic };
         let (control, successors) = control::spawn(&mut tasks, handles);
 
         let handles = leader::Handles {
@@ -228,7 +255,7 @@ impl Daemon {
             state: leadership,
         };
         leader::spawn(&mut tasks, handles, successors);
-        Ok(Self { tasks, readiness, state_file, stopping, dns: server })
+        Ok(Self { tasks, readiness, state_file, stopping, dns: server, journal })
     }
 
     pub fn readiness(&self) -> Readiness {
@@ -250,11 +277,13 @@ impl Daemon {
             outcome = failure => outcome,
         };
         self.stopping.set(Stopping(true));
+        let ending = outcome.as_ref().map_or_else(|error| format!("fails: {error:#}"), |()| "is told to stop".into());
+        self.journal.record(Kind::Daemon, None, format!("pid {} {ending}", std::process::id()));
         let (dns, deadline) = (self.dns.filter(|_| outcome.is_ok()), Instant::now() + DRAIN);
         if let Some(dns) = &dns {
             let _ = timeout_at(deadline, dns.finished()).await;
         }
-        self.state_file.off().await;
+        let _ = tokio::join!(self.state_file.off(), tokio::time::timeout(LAST_ENTRY, self.journal.flush()));
         // A DNS pod's sockets are served to the last, and a query that we have read is one that no successor gets.
         if let Some(dns) = &dns {
             dns.stop_reading(LAST_BATCH);

@@ -6,7 +6,7 @@ use std::process::Output;
 use portolan_lab::{Addresses, Outcome, Protocol, sealed, wait_for, wait_until};
 
 use crate::BINARY;
-use crate::scene::{Scene, WEB};
+use crate::scene::{Scene, WEB, expect_printed};
 
 fn printed(output: &Output) -> String {
     String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned()
@@ -51,7 +51,7 @@ fn the_demo_prints_commands_that_work_follows_edits_and_touches_nothing_else() {
         let before = kernel();
 
         let mut demo = scene.node.spawn(BINARY, &["demo"]);
-        demo.wait_for_log("and ask again");
+        demo.wait_for_log(" explain ");
         let log = demo.log();
         let lines: Vec<_> =
             log.lines().filter(|line| line.starts_with("  dig") || line.starts_with("  curl")).collect();
@@ -63,6 +63,11 @@ fn the_demo_prints_commands_that_work_follows_edits_and_touches_nothing_else() {
         let manifest = log.split_once("Edit ").unwrap().1.split_once(", or").unwrap().0;
         fs::write(manifest, fs::read_to_string(manifest).unwrap().replace("ready: false", "ready: true")).unwrap();
         wait_until("the third pod to return", || run(lines[1]).lines().count() == 3);
+
+        let [explain, top] = [0, 1].map(|back| log.lines().rev().nth(back).unwrap());
+        expect_printed(&run(explain), &["web.shop.svc.cluster.local. 5 A 127.96.0.80"]);
+        let top = scene.node.spawn("sh", &["-c", &format!("exec {top}")]);
+        top.wait_for_log("shop/web");
 
         run(&lines[0].replace("web.shop.svc.cluster.local", "outside.test"));
         assert_eq!(lab.upstream().asked(), []);

@@ -3,13 +3,17 @@
 #![allow(clippy::unwrap_used)]
 
 mod api_client;
+mod bad_edits;
 mod chaos;
 mod commands;
 mod conntrack;
 mod diagnosis;
 mod disk;
 mod drift;
+mod explain;
 mod firewalls;
+mod fleet;
+mod history;
 mod life_cycle;
 mod load;
 mod manifest_memory;
@@ -17,6 +21,7 @@ mod manual;
 mod metrics;
 mod odd_objects;
 mod outages;
+mod overrides;
 mod policy_watch;
 mod refusals;
 mod release;
@@ -27,6 +32,7 @@ mod settings;
 mod sources;
 mod state_file;
 mod table;
+mod top_dns;
 mod traffic;
 mod upgrade;
 mod vxlan;

@@ -1,10 +1,12 @@
-//! Keeps the output in docs/troubleshooting.md true. Each `console` block there is run, on a node with three faults.
+//! Keeps the output in docs/troubleshooting.md true. Each `portolan` command there whose output does not depend on the
+//! time is run, on a node with a few faults.
 
 use std::fs;
 
-use portolan_lab::{Addresses, Cluster, Endpoint, EndpointSlice, Family, Protocol, Service, sealed};
+use portolan_lab::{Addresses, Cluster, Endpoint, EndpointSlice, Family, Portolan, Protocol, Service, json, sealed};
 
-use crate::scene::{POD_PORT, Scene};
+use crate::BINARY;
+use crate::scene::{POD_PORT, Scene, config};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/troubleshooting.md");
 const OPENING: &str = "```console\n$ portolan ";
@@ -24,15 +26,20 @@ fn the_troubleshooting_page_shows_what_the_commands_print() {
             service.port("http", Protocol::Tcp, 80, POD_PORT).external_ips([Addresses::external(1).v4])
         };
         let web = service("web", 80);
-        scene.cluster.apply_service(&web, &[scene.a.endpoint(), scene.b.endpoint().not_ready()]);
+        scene
+            .cluster
+            .apply_service(&web, &[scene.a.endpoint().pod("web-0"), scene.b.endpoint().pod("web-1").not_ready()]);
         let misnamed = EndpointSlice::new(&web, Family::V4).suffix("old").ports([("htp", Protocol::Tcp, POD_PORT)]);
-        scene.cluster.apply(misnamed.endpoints(&[Endpoint::new([Addresses::pod(2, 5).v4]).node("node2")]));
-        scene.cluster.apply_service(&service("webcam", 81), &[scene.a.endpoint()]);
+        scene.cluster.apply(misnamed.endpoints(&[Endpoint::new([Addresses::pod(2, 5).v4]).node("node2").pod("web-2")]));
+        scene.cluster.apply_service(&service("webcam", 81), &[scene.a.endpoint().pod("web-0")]);
+        scene.cluster.apply_pod(scene.client.object("shop"));
         scene.node.run(
             "nft",
             &["add table inet filter { chain forward { type filter hook forward priority 0; policy drop; }; }"],
         );
-        let _daemon = scene.start("auto");
+        let mut config = config("auto");
+        config["dns"] = json!({"acl": [{"action": "block", "zones": ["bank.example"]}]});
+        let _daemon = Portolan::start(BINARY, &scene.node, &scene.cluster, config);
         let cni = scene.node.path("cni");
         fs::create_dir(&cni).unwrap();
 
@@ -50,7 +57,7 @@ fn the_troubleshooting_page_shows_what_the_commands_print() {
             expected +=
                 &[OPENING, command, "\n", &steady(&printed, "last confirmed ", "2s", " ago"), "```\n", rest].concat();
         }
-        assert_eq!(commands, ["status", "explain", "doctor"]);
+        assert_eq!(commands, ["status", "doctor", "explain", "explain", "explain"]);
         if std::env::var_os("PORTOLAN_REGENERATE").is_some() {
             return fs::write(PAGE, expected).unwrap();
         }

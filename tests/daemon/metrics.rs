@@ -6,10 +6,11 @@ use std::path::Path;
 use std::process::Command;
 
 use portolan_lab::dns::RecordType;
-use portolan_lab::{Addresses, Cluster, json, sealed, tool, wait_until};
+use portolan_lab::{Addresses, Cluster, Portolan, json, sealed, tool, wait_until};
 use serde_json::Value;
 
-use crate::scene::{Scene, WEB, web};
+use crate::BINARY;
+use crate::scene::{Scene, WEB, config, web};
 
 fn source(path: &str) -> String {
     fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(path)).unwrap()
@@ -38,7 +39,10 @@ fn metrics_count_what_happened_and_are_those_that_the_docs_the_dashboard_and_the
         let scene = Scene::with(lab, Cluster::api_server);
         scene.serve_web(&[&scene.a]);
         lab.upstream().add_address("www.outside.test", Addresses::external(1).v4);
-        let _daemon = scene.start("nftables");
+        scene.node.sysctl("net.netfilter.nf_conntrack_acct", "1");
+        let mut config = config("nftables");
+        config["metrics"] = json!({"perService": true, "perNamespace": true});
+        let _daemon = Portolan::start(BINARY, &scene.node, &scene.cluster, config);
         let ask = |name: &str| scene.client.dns_query(Addresses::CLUSTER_DNS.v4, name, RecordType::A).unwrap();
         for name in ["web.shop.svc.cluster.local", "www.outside.test", "www.outside.test", "none.svc.cluster.local"] {
             ask(name);
@@ -63,6 +67,10 @@ fn metrics_count_what_happened_and_are_those_that_the_docs_the_dashboard_and_the
                 Some(scene.metrics()).filter(|page| !page.lines().any(|it| it == line)).map_or(Ok(()), Err)
             });
         }
+        wait_until("the Service's series", || {
+            scene.wait_for_backends((WEB.v4, 80), &["b"]);
+            scene.metrics().contains(r#"service_name="web",direction="sent""#)
+        });
         let series = || scene.metrics().lines().filter(|line| !line.starts_with('#')).collect::<Vec<_>>().join("\n");
         let before = series();
         (0..200).for_each(|number| drop(ask(&format!("name{number}.svc.cluster.local"))));

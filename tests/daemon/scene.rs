@@ -76,13 +76,50 @@ impl Scene {
         });
     }
 
-    /// Runs `status`, `explain` or `doctor` on the node. Gives whether it succeeded, and what it printed.
+    /// Runs a command on the node. Gives whether it succeeded, and what it printed.
     pub fn ask(&self, arguments: &[&str]) -> (bool, String) {
         ask(&self.node, arguments)
     }
 
     pub fn status(&self) -> Value {
         serde_json::from_str(&self.ask(&["status", "--output", "json"]).1).unwrap_or_default()
+    }
+
+    /// What a command prints as text, and as JSON. It must succeed.
+    #[track_caller]
+    pub fn ask_both(&self, arguments: &[&str]) -> (String, Value) {
+        let [text, json] = [&[][..], &["--output", "json"]].map(|more| self.ask(&[arguments, more].concat()));
+        assert!(text.0 && json.0, "{arguments:?}: {}{}", text.1, json.1);
+        println!("$ portolan {}\n{}", arguments.join(" "), text.1);
+        (text.1, serde_json::from_str(&json.1).unwrap())
+    }
+
+    /// Gives all Events with that reason, once one of them has all the parts.
+    #[track_caller]
+    pub fn wait_for_event(&self, reason: &str, parts: &[&str]) -> Vec<Value> {
+        wait_for(reason, || {
+            let list = self.cluster.api().request("GET", "/apis/events.k8s.io/v1/events", None).unwrap();
+            let mut events = serde_json::from_str::<Value>(&list).unwrap()["items"].as_array().unwrap().clone();
+            events.retain(|event| event["reason"] == reason);
+            let matches = |event: &Value| parts.iter().all(|part| event.to_string().contains(part));
+            if events.iter().any(matches) { Ok(events) } else { Err(events) }
+        })
+    }
+
+    /// Starts a daemon with the rights that the manifest grants, which leave Pods out.
+    pub fn start_without_the_right_to_list_pods(&self) -> Process {
+        let groups = ["", "discovery.k8s.io", "networking.k8s.io"];
+        let kinds =
+            ["services", "endpoints", "namespaces", "nodes", "endpointslices", "servicecidrs", "networkpolicies"];
+        let kubeconfig = self
+            .cluster
+            .kubeconfig_with_only(json!({"apiGroups": groups, "resources": kinds, "verbs": ["list", "watch"]}));
+        let mut command = self.node.command(crate::BINARY);
+        command.args(["run", "--node-name", self.node.name(), "--kubeconfig"]).arg(kubeconfig);
+        command.arg("--state-dir").arg(self.node.path("state"));
+        let daemon = self.node.spawn_command("portolan", command);
+        wait_until("the daemon", || self.health("/readyz").0 == 200);
+        daemon
     }
 
     pub fn resolve(&self, name: &str) -> BTreeSet<IpAddr> {
@@ -146,6 +183,12 @@ pub fn expect_line(lines: &[impl AsRef<str> + std::fmt::Debug], parts: &[&str]) 
         lines.iter().any(|line| parts.iter().all(|part| line.as_ref().contains(part))),
         "no {parts:?} in {lines:#?}"
     );
+}
+
+/// [`expect_line`], for what a command has printed.
+#[track_caller]
+pub fn expect_printed(text: &str, parts: &[&str]) {
+    expect_line(&text.lines().collect::<Vec<_>>(), parts);
 }
 
 /// The cluster's kubeconfig with another server address, in a new file.

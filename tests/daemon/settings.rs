@@ -7,8 +7,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use portolan_lab::dns::{self, RecordType};
-use portolan_lab::{Addresses, Cluster, Protocol, json, sealed, wait_for, wait_until};
-use serde_json::Value;
+use portolan_lab::{Addresses, Cluster, Protocol, json, sealed, wait_until};
 
 use crate::BINARY;
 use crate::scene::{Scene, WEB, service};
@@ -42,16 +41,6 @@ impl Volume {
 fn host_is(scene: &Scene, address: &str) {
     let found = || scene.client.dns_query(Addresses::CLUSTER_DNS.v4, "git.corp.test", RecordType::A);
     wait_until(address, || found().is_ok_and(|reply| dns::addresses(&reply) == [address.parse().unwrap()].into()));
-}
-
-fn wait_for_event(scene: &Scene, reason: &str, parts: &[&str]) -> Vec<Value> {
-    wait_for(reason, || {
-        let list = scene.cluster.api().request("GET", "/apis/events.k8s.io/v1/events", None).unwrap();
-        let mut events = serde_json::from_str::<Value>(&list).unwrap()["items"].as_array().unwrap().clone();
-        events.retain(|event| event["reason"] == reason);
-        let matches = |event: &Value| parts.iter().all(|part| event.to_string().contains(part));
-        if events.iter().any(matches) { Ok(events) } else { Err(events) }
-    })
 }
 
 #[test]
@@ -101,13 +90,13 @@ fn edits_apply_without_a_lost_query_and_a_bad_one_changes_nothing_even_across_a_
         host_is(&scene, "192.0.2.3");
         is_reported("proxy.mode takes effect only after a restart", "portolan_config_needs_restart 1");
         assert_eq!(scene.status()["mode"], "nftables");
-        wait_for_event(&scene, "RestartNeeded", &["proxy.mode", "node1"]);
+        scene.wait_for_event("RestartNeeded", &["proxy.mode", "node1"]);
 
         volume.edit("dns:\n  host: {git.corp.test: [192.0.2.4]}");
         let fault = "line 2: dns.host: unknown key";
         daemon.wait_for_log(fault);
         is_reported(fault, "portolan_config_valid 0");
-        wait_for_event(&scene, "InvalidConfig", &[fault, "node1"]);
+        scene.wait_for_event("InvalidConfig", &[fault, "node1"]);
         host_is(&scene, "192.0.2.3");
 
         assert!(daemon.stop().success());
@@ -135,7 +124,7 @@ fn problems_with_services_become_a_limited_number_of_events() {
             scene.cluster.apply_service(&claimant.external_ips([Addresses::external(1).v4]), &[]);
         }
         let _daemon = scene.start("nftables");
-        let events = || wait_for_event(&scene, "NotFullyServed", &["claimant", "198.51.100.1", r#""kind":"Service""#]);
+        let events = || scene.wait_for_event("NotFullyServed", &["claimant", "198.51.100.1", r#""kind":"Service""#]);
         wait_until("the burst", || events().len() >= 10);
         let problems = scene.status()["problemCount"].as_u64().unwrap();
         assert!(problems >= 29 && events().len() == 10, "{problems} problems, {} events", events().len());

@@ -18,6 +18,7 @@ pub fn story(scene: &Scene) {
     let traffic = scene.traffic();
     an_ordinary_pod_resolves_and_connects(scene);
     traffic.lost_nothing("the start of the DNS pod");
+    the_commands_work_from_a_laptop(scene);
     doctor_finds_nothing(scene);
     an_edit_applies_without_a_restart(scene, &traffic);
     a_broken_image_stalls_the_rollout(scene, &traffic);
@@ -56,6 +57,43 @@ fn an_ordinary_pod_resolves_and_connects(scene: &Scene) {
 
     let ask = || scene.client.dns_query(scene.node.address(), "shop.default.svc.cluster.local", RecordType::A);
     assert_eq!(dns::addresses(&wait("a reply from the node's address", ask)), [SHOP.ip()].into());
+}
+
+/// The daemon may not list Pods here, so their names come by the user's own rights.
+fn the_commands_work_from_a_laptop(scene: &Scene) {
+    scene.step("kubectl portolan");
+    scene.operator.run("mkdir -p ~/.local/bin");
+    scene.operator.follow("install", "The kubectl plugin");
+    let run = |arguments: &str| {
+        let printed = scene.operator.run(&format!("PATH=~/.local/bin:$PATH kubectl portolan {arguments} --timeout 3m"));
+        println!("$ kubectl portolan {arguments}\n{printed}");
+        printed
+    };
+    let row = serde_json::from_str::<Value>(&run("status -o json")).unwrap()["nodes"][0].take();
+    assert_eq!(
+        (&row["node"], &row["configHash"], &row["oddities"]),
+        (&json!("guest"), &scene.status()["configHash"], &json!([]))
+    );
+    assert!(run("doctor").contains("1 node(s): 0 odd, 0 with no report, 1 with nothing odd"));
+    let web = scene.operator.run("kubectl get pod web -o jsonpath={.status.podIP}");
+    let printed = run(&format!("explain {web}"));
+    assert!(printed.contains("is the pod default/web, a ready backend") && printed.contains("1 node(s) agree"));
+    let visitor = scene.operator.run("kubectl get pod visitor -o jsonpath={.status.podIP}");
+    let printed = run("explain web --pod default/visitor");
+    assert!(printed.contains(&format!("asks it from {visitor}\n")) && printed.contains("Answer: NOERROR"));
+    assert!(run("history default/web").contains(&web));
+    assert!(run("top services --once").contains("default/shop"));
+    let asking =
+        "kubectl exec visitor -- busybox sh -c 'while [ ! -e /dev/shm/done ]; do nslookup web; sleep 0.3; done'";
+    std::thread::scope(|scope| {
+        scope.spawn(|| scene.operator.try_run(asking));
+        wait("the visitor's queries", || {
+            Some(run("top dns --once --interval 5s --pod default/visitor"))
+                .filter(|it| it.contains("default/visitor"))
+                .ok_or(())
+        });
+        scene.operator.run("kubectl exec visitor -- busybox touch /dev/shm/done");
+    });
 }
 
 fn doctor_finds_nothing(scene: &Scene) {

@@ -253,6 +253,27 @@ fn an_existing_service_account_gets_the_permissions_unless_it_has_its_own() {
     assert!(render("--set serviceAccount.create=false").unwrap_err().contains("serviceAccount.name"));
 }
 
+fn canary(settings: Value) -> Value {
+    json!({"nodeOverrides": [{"name": "canary", "nodeSelector": {"canary": true, "pool": 2}, "settings": settings}]})
+}
+
+#[test]
+fn overrides_and_the_choice_not_to_check_reach_the_daemon_and_restart_it_only_if_they_must() {
+    let rendered = |config: Value| render_file(&json!({"config": config}).to_string()).unwrap();
+    assert!(!configs(&rendered(json!({"checkEdits": false})))[0].check_edits);
+    let off = rendered(canary(json!({"proxy": {"mode": false}})));
+    let labels = [("canary".into(), "true".into()), ("pool".into(), "2".into())].into();
+    assert_eq!(configs(&off)[0].for_node(&labels).unwrap().config.proxy.mode.to_string(), "off");
+
+    let misspelt = render_file(&json!({"config": canary(json!({"dns": {"tll": "9s"}}))}).to_string()).unwrap_err();
+    assert!(misspelt.contains("'tll' not allowed"), "{misspelt}");
+
+    let checksum = |text: &str| text.lines().find(|it| it.contains("restart-keys")).unwrap().to_owned();
+    let usual = checksum(&rendered(json!({})));
+    assert_eq!(checksum(&rendered(canary(json!({"dns": {"ttl": "9s"}})))), usual);
+    assert_ne!(checksum(&off), usual);
+}
+
 #[test]
 fn pods_and_service_imports_may_be_watched_only_where_a_setting_or_a_value_asks() {
     for (values, expected) in [
@@ -261,6 +282,9 @@ fn pods_and_service_imports_may_be_watched_only_where_a_setting_or_a_value_asks(
         (json!({"config": {"dns": {"autopath": true}}}), [true, false]),
         (json!({"configFile": "dns: {verifyPodNames: true}"}), [true, false]),
         (json!({"rbac": {"pods": true}}), [true, false]),
+        (json!({"config": {"metrics": {"perService": true}}}), [false, false]),
+        (json!({"config": {"metrics": {"perNamespace": true}}}), [true, false]),
+        (json!({"config": canary(json!({"dns": {"autopath": true, "multicluster": true}}))}), [true, true]),
         (json!({"config": {"dns": {"multicluster": true}}}), [false, true]),
     ] {
         let rules = Objects::from(values.clone()).find("ClusterRole", "portolan").unwrap()["rules"].to_string();
@@ -306,6 +330,9 @@ fn the_released_charts_values_are_reused_and_the_api_server_accepts_the_newer_on
         let mut after = daemons();
         // More keys need a restart than in the release.
         after["template"]["metadata"]["annotations"] = before["template"]["metadata"]["annotations"].clone();
+        // `prepare` has learnt its node's name since, for the overrides.
+        let env = after["template"]["spec"]["initContainers"][0].as_object_mut().unwrap().remove("env").unwrap();
+        assert_eq!(env, json!([before["template"]["spec"]["containers"][0]["env"][0]]));
         assert_eq!(after, before);
         operator.run("kubectl -n kube-system get configmap portolan -o yaml | portolan check -");
 

@@ -43,7 +43,8 @@ fn no_listener_is_an_open_resolver() {
         assert_eq!(lab.upstream().asked(), []);
         daemon.wait_for_log("dns.allow");
 
-        daemon.set_config(json!({"dns": {"listen": ["[::]:5353"], "allow": ["198.51.100.0/24"]}}));
+        let shuts_pods_out = json!({"listen": ["[::]:5353"], "allow": ["198.51.100.0/24"]});
+        daemon.set_config(json!({"checkEdits": false, "dns": shuts_pods_out}));
         daemon.restart();
         assert_serves(&stranger, [scene.node.address(Family::V4)], 5353);
         assert_serves(&scene.node, DNS, 53);

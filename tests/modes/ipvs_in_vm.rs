@@ -243,3 +243,8 @@ fn a_drain_outlasts_a_restart(stage: &Stage, daemon: &mut Portolan) {
     drop(held);
     wait_for_weights(stage, frontend(22), [None, Some(1)]);
 }
+
+#[test]
+fn top_shows_each_service_and_backend() {
+    in_vm(|lab| crate::top::top_shows_each_service_and_backend(&Stage::new(lab), "ipvs"));
+}

@@ -20,4 +20,5 @@ mod stage;
 mod still_kube_proxy;
 mod switching;
 mod tcp_window;
+mod top;
 mod unserved;

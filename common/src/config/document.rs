@@ -45,6 +45,11 @@ impl Document {
         }
     }
 
+    /// One that no file holds, and so has no lines.
+    pub(super) fn of(value: Value) -> Self {
+        Self { value, lines: HashMap::new() }
+    }
+
     pub fn value(&self) -> &Value {
         &self.value
     }
@@ -160,8 +165,9 @@ enum Node {
 }
 
 impl Node {
-    /// A key with no value is left out, and so gets its default.
+    /// A key with no value is left out, and so gets its default. In an override it stays, to take a shared value back.
     fn flatten(self, path: &str, lines: &mut HashMap<String, u64>) -> Value {
+        let keeps_empty = path.starts_with("nodeOverrides[") && path.contains("].settings");
         let mut child = |path: String, line, node: Node| {
             let value = node.flatten(&path, lines);
             lines.insert(path, line);
@@ -177,7 +183,7 @@ impl Node {
                     let path = if path.is_empty() { key.value.clone() } else { format!("{path}.{}", key.value) };
                     (key.value, child(path, key.referenced.line(), node))
                 })
-                .filter(|(_, value)| !value.is_null())
+                .filter(|(_, value)| keeps_empty || !value.is_null())
                 .collect(),
         }
     }

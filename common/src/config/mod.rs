@@ -1,10 +1,12 @@
 //! The configuration file. Every key has a default, so an empty file is a valid one.
 
+mod compare;
 mod dns;
 mod document;
 mod error;
 mod failover;
 mod ipvs;
+mod overrides;
 mod proxy;
 mod restart;
 mod schema;
@@ -17,11 +19,13 @@ use std::path::Path;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use compare::Difference;
 pub use dns::*;
 pub use document::Document;
 pub use error::{ConfigError, Fault};
 pub use failover::*;
 pub use ipvs::*;
+pub use overrides::{NodeConfig, NodeOverride};
 pub use proxy::*;
 pub use userspace::*;
 pub use values::*;
@@ -33,7 +37,7 @@ use self::restart::needs_restart;
 pub const MAX_FILE: u64 = 1 << 20;
 
 /// The settings of Portolan. Every key has a default.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Config {
     /// The version of this format.
@@ -49,6 +53,30 @@ pub struct Config {
     pub state: StateConfig,
     pub proxy: ProxyConfig,
     pub dns: DnsConfig,
+    /// Whether an edit is refused if it would cut the node's pods off from cluster names or from working upstreams.
+    pub check_edits: bool,
+    /// Other settings for the nodes that have certain labels. Where several apply, the later one wins.
+    pub node_overrides: Vec<NodeOverride>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let (api_version, kind, api_servers, log, health, metrics, state, proxy, dns, node_overrides) =
+            Default::default();
+        Self {
+            api_version,
+            kind,
+            api_servers,
+            log,
+            health,
+            metrics,
+            state,
+            proxy,
+            dns,
+            check_edits: true,
+            node_overrides,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -113,11 +141,23 @@ pub struct MetricsConfig {
     /// Where `/metrics` is served.
     #[schemars(with = "schema::Socket", transform = needs_restart)]
     pub address: SocketAddr,
+    /// Whether connections, failures and bytes are counted for each Service.
+    pub per_service: bool,
+    /// Whether connections and failures are counted for each namespace, and so are its pods' DNS queries. Those need
+    /// the right to watch Pods.
+    pub per_namespace: bool,
+    /// The most series that each of those two may add. What finds no room is counted under the name `(other)`.
+    pub max_series: u16,
 }
 
 impl Default for MetricsConfig {
     fn default() -> Self {
-        Self { address: (Ipv4Addr::LOCALHOST, 10249).into() }
+        Self {
+            address: (Ipv4Addr::LOCALHOST, 10249).into(),
+            per_service: false,
+            per_namespace: false,
+            max_series: 2000,
+        }
     }
 }
 
@@ -154,12 +194,16 @@ impl Config {
             let cause = "these are kube-proxy's settings: convert them with `portolan import --kube-proxy-config`";
             return Err(vec![Fault::of_file(document.line_of("kind"), cause)]);
         }
+        Self::decode(&mut document).map_err(|faults| faults.locate(&document))
+    }
+
+    fn decode(document: &mut Document) -> Result<Self, Faults> {
         let mut faults = Faults::default();
         let config: Self = document.decode(&mut faults);
         if faults.is_empty() {
             config.validate(&mut faults);
         }
-        if faults.is_empty() { Ok(config) } else { Err(faults.locate(&document)) }
+        if faults.is_empty() { Ok(config) } else { Err(faults) }
     }
 
     /// What [`Config::parse`] would hold against these settings, if they were in a file.
@@ -174,8 +218,12 @@ impl Config {
         if self.proxy.mode == Mode::Off && !self.dns.enabled {
             faults.add("dns.enabled", "DNS and the proxy are both off, which leaves nothing to do");
         }
+        if self.metrics.max_series < 10 {
+            faults.add("metrics.maxSeries", "it must be at least 10");
+        }
         self.proxy.validate(faults);
         self.dns.validate(faults);
+        self.validate_overrides(faults);
     }
 }
 

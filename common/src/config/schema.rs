@@ -36,6 +36,8 @@ fn tidy(schema: &mut Schema) {
 pub(super) enum Range {}
 pub(super) enum Socket {}
 pub(super) enum Service {}
+pub(super) enum Labels {}
+pub(super) enum Settings {}
 
 /// The title is the type's name in docs/configuration.md.
 macro_rules! schemas {
@@ -56,6 +58,8 @@ schemas! {
     Range => {"title": "range", "type": "string", "pattern": "^[0-9A-Fa-f:.]+/[0-9]+$"},
     Socket => {"title": "address and port", "type": "string", "pattern": ":[0-9]+$"},
     Service => {"title": "namespace/name", "type": "string", "pattern": "^[a-z0-9-]+/[a-z0-9-]+$"},
+    Labels => {"title": "map of label to value", "type": "object", "minProperties": 1},
+    Settings => {"title": "keys of this file", "type": "object"},
     Period => {"title": "time", "type": ["string", "integer"], "pattern": "^ *[0-9]", "minimum": 0, "maximum": 0},
     ServerUrl => {"title": "URL", "type": "string", "pattern": "^https://"},
     Domain => {"title": "domain", "type": "string", "pattern": "^[A-Za-z0-9_/.-]+$"},

@@ -19,8 +19,37 @@ pub struct Pod {
     pub started: Option<i64>,
     pub is_on_host_network: bool,
     pub is_terminating: bool,
-    /// Its resolver has the kubelet's search list for cluster DNS, and `ndots:5`.
-    pub searches_as_usual: bool,
+    pub resolver: Resolver,
+}
+
+/// What a pod's spec says about its resolv.conf. The default is the kubelet's for cluster DNS.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Resolver {
+    pub policy: DnsPolicy,
+    /// Those of `dnsConfig`. Unchecked text.
+    pub searches: Box<[Box<str>]>,
+    pub ndots: Option<u8>,
+    /// A container mounts its own file, or has a variable that glibc lets override it.
+    pub is_overridden: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DnsPolicy {
+    #[default]
+    ClusterFirst,
+    /// The node's resolv.conf.
+    Default,
+    None,
+}
+
+impl Resolver {
+    /// It has the kubelet's search list for cluster DNS, and `ndots:5`.
+    pub fn searches_as_usual(&self) -> bool {
+        self.policy == DnsPolicy::ClusterFirst
+            && self.searches.is_empty()
+            && self.ndots.is_none()
+            && !self.is_overridden
+    }
 }
 
 impl fmt::Display for Pod {
@@ -36,6 +65,10 @@ impl NodePods {
     /// There are several on the host's network, and for a moment when an address is given out again.
     pub fn at(&self, address: IpAddr) -> &[Arc<Pod>] {
         self.0.get(&address).map_or(&[], |pods| pods)
+    }
+
+    pub fn named(&self, namespace: &str, name: &str) -> Option<&Arc<Pod>> {
+        self.0.values().flatten().find(|pod| *pod.namespace == *namespace && *pod.name == *name)
     }
 
     /// The pod that a packet from this address must have come from.

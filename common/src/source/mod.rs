@@ -7,18 +7,23 @@ mod manifests;
 pub mod oracle;
 mod protobuf;
 
+use std::collections::HashMap;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use tokio::sync::mpsc;
 
-pub use api::{Api, ApiError, Authorities, Traffic};
+pub use api::{Api, ApiError, Authorities, PlacedPod, Printed, Traffic, UserApi};
 pub use manifests::{Manifest, ManifestError, ManifestFolder};
 
 use crate::cache::{Event, Request};
-use crate::model::{Clusterset, NetworkPolicy, NodePods, Policies, Watched};
+use crate::model::{Clusterset, Labels, NetworkPolicy, NodePods, Policies, Service, Watched};
 
 /// Carries events to the reconciler. The events of one message take effect together.
 pub type Feed = mpsc::Sender<Vec<Event>>;
+
+/// The name of each endpoint's pod, as unchecked text.
+pub type PodNames = HashMap<IpAddr, String>;
 
 #[derive(Clone, Debug, Default)]
 pub struct SourceHealth {
@@ -86,6 +91,24 @@ impl Source {
         match self {
             Self::Api(api) => api.watch_clusterset(changed).await,
             Self::Manifests(folder) => folder.watch_clusterset(changed).await,
+        }
+    }
+
+    /// Reads the labels of this daemon's Node once, before [`Source::run`]. The caller limits the time.
+    pub async fn node_labels(&self) -> Result<Labels, ApiError> {
+        match self {
+            Self::Api(api) => api.node_labels().await,
+            Self::Manifests(folder) => Ok(folder.node_labels()),
+        }
+    }
+
+    /// The cache does not keep these for an API server, which is therefore asked. The caller limits the time.
+    pub async fn pod_names(&self, service: &Service) -> Result<PodNames, ApiError> {
+        match self {
+            Self::Api(api) => api.pod_names(service).await,
+            Self::Manifests(_) => {
+                Ok(service.endpoints().filter_map(|it| Some((it.address, it.pod_name()?.to_owned()))).collect())
+            }
         }
     }
 

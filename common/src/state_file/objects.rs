@@ -26,7 +26,8 @@ pub(super) fn of<'a>(view: &'a View, node_name: &'a str) -> impl Iterator<Item =
 
 fn node(node: &Node, name: &str) -> Value {
     let addresses: Vec<_> = node.addresses.iter().map(|it| json!({"type": "InternalIP", "address": it})).collect();
-    let mut metadata = json!({"name": name, "labels": {"topology.kubernetes.io/zone": node.zone}});
+    let mut metadata = json!({"name": name, "labels": node.labels});
+    metadata["labels"]["topology.kubernetes.io/zone"] = json!(node.zone);
     if node.leaving {
         metadata["deletionTimestamp"] = Timestamp::UNIX_EPOCH.to_string().into();
     }

@@ -55,7 +55,9 @@
   {{- $_ := set $config "apiServers" (include "portolan.apiServers" . | fromJsonArray) -}}
 {{- end -}}
 {{- /* Helm reads a bare `off` as false. */ -}}
-{{- if eq (toString $config.proxy.mode) "false" -}}{{- $_ := set $config.proxy "mode" "off" -}}{{- end -}}
+{{- range append ($config.nodeOverrides | default list) (dict "settings" $config) -}}
+  {{- if eq (toString ((.settings).proxy).mode) "false" -}}{{- $_ := set .settings.proxy "mode" "off" -}}{{- end -}}
+{{- end -}}
 {{- if and .Values.serviceMonitor.enabled (not $config.metrics.address) -}}
   {{- $_ := set $config.metrics "address" "[::]:10249" -}}
 {{- end -}}
@@ -93,11 +95,15 @@
 {{- $dns := omit $config.dns "addresses" "extraAddresses" "endpointPort" "resolvConf" -}}
 {{- $_ := set $config "dns" (merge (dict "enabled" true "intercept" "never" "listen" (list "[::]:53")) $dns) -}}
 {{- $_ := set $config "proxy" (dict "mode" "off") -}}
+{{- /* These pods serve every node, wherever they run. */ -}}
+{{- $_ := unset $config "nodeOverrides" -}}
 {{- include "portolan.config.text" $config -}}
 {{- end -}}
 
 {{- define "portolan.config.text" -}}
-{{- range $key, $value := . -}}{{- if not $value -}}{{- $_ := unset $ $key -}}{{- end -}}{{- end -}}
+{{- range $key, $value := . -}}
+  {{- if not (or $value (and (eq $key "checkEdits") (kindIs "bool" $value))) -}}{{- $_ := unset $ $key -}}{{- end -}}
+{{- end -}}
 {{- toYaml (pick . "apiVersion" "kind") }}
 {{ toYaml (omit . "apiVersion" "kind") }}
 {{- end -}}
@@ -110,6 +116,13 @@
   {{- $value := $config -}}
   {{- range splitList "." $key -}}{{- $value = get ($value | default dict) . -}}{{- end -}}
   {{- $_ := set $keys $key $value -}}
+  {{- range $override := $config.nodeOverrides -}}
+    {{- $value := $override.settings -}}
+    {{- range splitList "." $key -}}{{- $value = get ($value | default dict) . -}}{{- end -}}
+    {{- if ne (toString $value) "" -}}
+      {{- $_ := set $keys (print $override.name "/" $key) (list $value $override.nodeSelector) -}}
+    {{- end -}}
+  {{- end -}}
 {{- end -}}
 {{- toJson $keys | sha256sum | trunc 16 -}}
 {{- end -}}

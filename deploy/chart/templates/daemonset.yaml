@@ -52,6 +52,10 @@ spec:
         - name: prepare
           {{- include "portolan.image" . | nindent 10 }}
           args: [prepare, --config=/etc/portolan/config.yaml]
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           resources:

@@ -12,7 +12,15 @@ metadata:
   {{- end }}
 {{- end }}
 {{- if ne (toString (.Values.rbac).create) "false" }}
-{{- $dns := (include "portolan.config.shared" . | fromJson).dns }}
+{{- $config := include "portolan.config.shared" . | fromJson }}
+{{- $everywhere := list $config }}
+{{- range $config.nodeOverrides }}{{ $everywhere = append $everywhere .settings }}{{ end }}
+{{- $pods := (.Values.rbac).pods }}
+{{- $imports := false }}
+{{- range $everywhere }}
+{{- $pods = or $pods (.dns).autopath (.dns).verifyPodNames (.metrics).perNamespace }}
+{{- $imports = or $imports (.dns).multicluster }}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -38,12 +46,12 @@ rules:
   - apiGroups: [policy.networking.k8s.io]
     resources: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]
     verbs: [list, watch]
-  {{- if or $dns.autopath $dns.verifyPodNames (.Values.rbac).pods }}
+  {{- if $pods }}
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
   {{- end }}
-  {{- if $dns.multicluster }}
+  {{- if $imports }}
   - apiGroups: [multicluster.x-k8s.io]
     resources: [serviceimports]
     verbs: [list, watch]

@@ -16,13 +16,18 @@ impl Acl {
     /// `None` if the question is allowed.
     #[inline]
     pub fn objection(&self, client: IpAddr, name: &[u8], kind: Type) -> Option<AclAction> {
-        let (_, rule) = self.0.iter().find(|(zones, AclRule { action, types, clients, .. })| {
+        Some(self.0[self.position(client, name, kind)?].1.action).filter(|action| *action != AclAction::Allow)
+    }
+
+    /// That of the first rule which matches.
+    #[inline]
+    pub fn position(&self, client: IpAddr, name: &[u8], kind: Type) -> Option<usize> {
+        self.0.iter().position(|(zones, AclRule { action, types, clients, .. })| {
             // ANY asks for the records of a type that is denied, too.
             let covers = |listed: Type| listed == kind || (*action != AclAction::Allow && kind.asks_for(listed));
             name::is_covered(name, zones)
                 && (types.is_empty() || types.iter().any(|listed| covers(Type(*listed as u16))))
                 && (clients.is_empty() || clients.iter().any(|range| range.contains(&client)))
-        })?;
-        Some(rule.action).filter(|action| *action != AclAction::Allow)
+        })
     }
 }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use portolan_common::config::{DnsConfig, Domain};
 
-use super::{Context, Need, Search};
+use super::{Context, Decision, Need, Search};
 use crate::stats::Source;
 use crate::wire::{Name, Rcode, Section, Type, name};
 
@@ -50,7 +50,7 @@ impl Autopath {
         let front = name::below(name, &self.suffixes[0])?;
         // Out of date, the list may name a pod whose address another has by now.
         let pods = context.beside.pods.known.as_ref().filter(|_| context.beside.pods.fault.is_none())?;
-        let pod = pods.sender(client).filter(|pod| pod.searches_as_usual && !pod.is_terminating)?;
+        let pod = pods.sender(client).filter(|pod| pod.resolver.searches_as_usual() && !pod.is_terminating)?;
         let namespace = name::labels(front).last().filter(|last| *last == pod.namespace.as_bytes())?;
         let stem = &front[..front.len() - namespace.len() - 1];
         // Below a Service, it is more likely the full name of an endpoint that is not ready.
@@ -83,6 +83,7 @@ impl Search<'_> {
         }
         for suffix in suffixes {
             let Some(candidate) = Name::join(name::labels(stem), suffix) else { break };
+            self.note(asked, Decision::Autopath(&candidate));
             match self.try_candidate(autopath, Some(asked), &candidate)? {
                 Candidate::Missing => continue,
                 Candidate::Failed => break,

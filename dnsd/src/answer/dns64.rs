@@ -2,7 +2,7 @@
 
 use portolan_common::config::Dns64Config;
 
-use super::{Need, Search};
+use super::{Decision, Need, Search};
 use crate::stats::Source;
 use crate::wire::{Rcode, Section, Translation, Type, flag, name};
 
@@ -35,6 +35,7 @@ impl Search<'_> {
             return Ok(own);
         }
 
+        self.note(name, Decision::Dns64);
         let max_ttl = self.reply.ttl_of(Section::Authority, Type::SOA).unwrap_or(TTL_WITHOUT_SOA);
         self.reply.rewind(start);
         self.source = Source::Server;

@@ -10,13 +10,14 @@ mod records;
 mod rules;
 mod search;
 mod settings;
+mod trace;
 mod zone_file;
 mod zones;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use portolan_common::cache::View;
 use portolan_common::config::AclAction;
@@ -25,18 +26,31 @@ use portolan_common::model::{Clusterset, NodePods, Watched};
 pub use self::autopath::NodeSearch;
 use self::search::{Found, Search};
 pub use self::settings::{NodeFacts, Settings};
+use self::trace::Decision;
+pub use self::trace::{Trace, TraceStep};
 pub use self::zone_file::ZoneData;
 use crate::access::Client;
+use crate::activity::Tap;
 use crate::fairness::{Limit, Register, Share, Shares};
-use crate::forward::{Entry, Key, Lookup};
+use crate::forward::{Entry, Forwarder, Key, Lookup};
 use crate::stats::{Counters, Outcome, Source};
 use crate::wire::{CLASS_ANY, CLASS_IN, Query, Rcode, Reply, Shuffler, Type, Unreadable, flag};
 
-/// What is known of the cluster beside the view.
+/// How long a query waits in all. Below the 5 s of resolvers, so that they get an error rather than silence, and below
+/// the time for which conntrack keeps its flow.
+pub const PATIENCE: Duration = Duration::from_millis(4500);
+/// Enough for both families at each name of the longest search list.
+const MAX_WAITS: usize = 80;
+
+/// What changes apart from the settings and the view.
 #[derive(Clone, Default)]
 pub struct Beside {
     pub pods: Arc<Watched<NodePods>>,
     pub clusterset: Arc<Watched<Clusterset>>,
+    /// Empty unless somebody listens in.
+    pub taps: Vec<Arc<Tap>>,
+    /// That of settings which are being tried.
+    pub candidate: Option<Arc<Forwarder>>,
 }
 
 /// What all queries of a batch are answered from.
@@ -59,6 +73,21 @@ pub struct Waited {
     /// It can wait no more: what is still missing makes it fail.
     pub in_vain: bool,
     pub fetched: Vec<(Box<Key>, Arc<Entry>)>,
+    pub time: Duration,
+    /// Only for a query that is no client's, and is asked to be explained.
+    pub trace: Option<Trace>,
+}
+
+impl Waited {
+    pub fn next_round(&mut self, started: Instant) {
+        (self.rounds, self.time) = (self.rounds + 1, started.elapsed());
+        self.in_vain |= self.rounds == MAX_WAITS || self.time >= PATIENCE;
+    }
+
+    /// Whether a client has just sent it.
+    fn is_new(&self) -> bool {
+        self.rounds == 0 && self.trace.is_none()
+    }
 }
 
 pub enum Need {
@@ -117,11 +146,12 @@ impl Context<'_> {
         let admitted = self.settings.access.admits(sender, client.audience, self.view);
         let rcode = if !admitted {
             self.counters.turned_away(sender);
+            search.note(&query.name, Decision::NotAdmitted);
             Rcode::REFUSED
         } else if let Some(rcode) = objection(&query) {
+            search.note(&query.name, Decision::Unsupported);
             rcode
-        } else if self.settings.rate_limit.as_ref().is_some_and(|it| waited.rounds == 0 && !it.admits(sender, self.now))
-        {
+        } else if self.settings.rate_limit.as_ref().is_some_and(|it| waited.is_new() && !it.admits(sender, self.now)) {
             self.held_back.note(sender, Limit::Rate, self.now);
             Rcode::SERVFAIL
         } else {
@@ -139,6 +169,7 @@ impl Context<'_> {
         if let Some(action) = denied {
             self.counters.denied.add();
             if action == AclAction::Drop {
+                self.tell_taps(sender, &query, Outcome::Refused, waited);
                 return Step::Silence;
             }
         }
@@ -147,10 +178,18 @@ impl Context<'_> {
         }
         let outcome = Outcome::of(rcode, reply.answers() + u16::from(reply.is_truncated()));
         self.counters.count(client.transport, query.kind, outcome, source, reply.is_truncated());
-        if let Some(log) = &self.settings.query_log {
+        self.tell_taps(sender, &query, outcome, waited);
+        if let Some(log) = self.settings.query_log.as_ref().filter(|_| waited.trace.is_none()) {
             log.note(&query, client, &self.beside.pods, outcome, source, self.counters);
         }
         Step::Send { len: reply.finish(rcode), refresh }
+    }
+
+    #[inline]
+    fn tell_taps(self, client: IpAddr, query: &Query, outcome: Outcome, waited: &Waited) {
+        for tap in self.beside.taps.iter().filter(|_| waited.trace.is_none()) {
+            tap.note(client, &query.name, outcome, (!waited.fetched.is_empty()).then_some(waited.time));
+        }
     }
 }
 

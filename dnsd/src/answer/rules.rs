@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::records::{Record, RecordSet};
 use super::{Found, sorted};
 use crate::ttl::seconds;
-use crate::wire::{Name, Rcode, Reply, Shuffler, name};
+use crate::wire::{Name, Rcode, Reply, Shuffler, Type, name};
 
 pub struct Rules {
     /// Each with the zone that it is kept to.
@@ -57,13 +57,13 @@ impl Rules {
     /// A rule that would give no valid name does not match.
     #[inline]
     pub fn rewrite(&self, name: &[u8]) -> Option<Name> {
-        if self.rewrites.is_empty() { None } else { self.first_rewrite(name) }
+        if self.rewrites.is_empty() { None } else { self.first_rewrite(name).map(|(_, name)| name) }
     }
 
-    fn first_rewrite(&self, name: &[u8]) -> Option<Name> {
-        let applies =
-            |(zone, _): &&(Option<Box<[u8]>>, _)| zone.as_ref().is_none_or(|it| name::below(name, it).is_some());
-        self.rewrites.iter().filter(applies).find_map(|(_, rewriter)| match rewriter {
+    /// With the rule's position.
+    pub(super) fn first_rewrite(&self, name: &[u8]) -> Option<(usize, Name)> {
+        let applies = |zone: &Option<Box<[u8]>>| zone.as_ref().is_none_or(|it| name::below(name, it).is_some());
+        let rewrite = |rewriter: &Rewriter| match rewriter {
             Rewriter::Exact { from, to } => (**from == *name).then(|| Name::lower(to)),
             Rewriter::Suffix { from, to } => Name::join(name::labels(name::below(name, from)?), to),
             Rewriter::Substring { from, to } => {
@@ -73,6 +73,18 @@ impl Rules {
                 let groups = pattern.regex().captures(text)?;
                 Name::parse(&rule.expand(|number| Some(groups.get(number).map_or("", |group| group.as_str())))?)
             }),
+        };
+        let mut rules = self.rewrites.iter().enumerate().filter(|(_, (zone, _))| applies(zone));
+        rules.find_map(|(index, (_, rewriter))| Some((index, rewrite(rewriter)?)))
+    }
+
+    /// That of the first fixed answer which covers the question.
+    #[inline]
+    pub(super) fn position(&self, name: &[u8], kind: Type) -> Option<usize> {
+        self.answers.iter().position(|Fixed { zone, rule, .. }| {
+            name::below(name, zone).is_some()
+                && (rule.types.is_empty() || rule.types.iter().any(|listed| *listed as u16 == kind.0))
+                && rule.regex.as_ref().is_none_or(|pattern| if_matches(pattern, name, |_| Some(())).is_some())
         })
     }
 
@@ -84,12 +96,7 @@ impl Rules {
         reply: &mut Reply,
         shuffler: &mut Shuffler,
     ) -> Option<Found<'_>> {
-        let Fixed { ttl, addresses, records, rule, .. } =
-            self.answers.iter().find(|Fixed { zone, rule, .. }| {
-                name::below(name, zone).is_some()
-                    && (rule.types.is_empty() || rule.types.iter().any(|kind| *kind as u16 == reply.kind().0))
-                    && rule.regex.as_ref().is_none_or(|pattern| if_matches(pattern, name, |_| Some(())).is_some())
-            })?;
+        let Fixed { ttl, addresses, records, rule, .. } = &self.answers[self.position(name, reply.kind())?];
         reply.addresses(owner, *ttl, addresses, shuffler);
         let is_missing = rule.result == Some(FixedResult::Nxdomain);
         Some(if is_missing { Found::Done(Rcode::NXDOMAIN) } else { records.answer(owner, reply, shuffler) })

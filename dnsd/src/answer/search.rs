@@ -13,7 +13,7 @@ use std::sync::Arc;
 use portolan_common::config::AclAction;
 
 use super::cluster::Reverse;
-use super::{Awaited, Context, Need, Waited};
+use super::{Awaited, Context, Decision, Need, Waited};
 use crate::fairness::Limit;
 use crate::forward::{Entry, Lookup};
 use crate::stats::Source;
@@ -96,6 +96,7 @@ impl<'a> Search<'a> {
                 Found::Cname(target) => later = Some(Name::lower(target)),
                 Found::Alias { target, ttl } => {
                     let Some(target) = Name::parse(target) else { break };
+                    self.note(owner, Decision::Alias(&target));
                     self.reply.record(Section::Answer, owner, Type::CNAME, ttl, &target);
                     if self.reply.kind().asks_for(Type::CNAME) {
                         return Ok(Rcode::NOERROR);
@@ -111,15 +112,26 @@ impl<'a> Search<'a> {
 
     fn look_up(&mut self, owner: &[u8]) -> Result<Found<'a>, Need> {
         let settings = self.context.settings;
-        let objection = |name| settings.acl.objection(self.client, name, self.reply.kind());
+        let objection = |name| {
+            let action = settings.acl.objection(self.client, name, self.reply.kind())?;
+            self.note(name, Decision::Acl(action));
+            Some(Found::Denied(action))
+        };
+        if let Some(denied) = objection(owner) {
+            return Ok(denied);
+        }
         let rewritten = settings.rules.rewrite(owner);
-        if let Some(action) = objection(owner).or_else(|| objection(rewritten.as_ref()?)) {
-            return Ok(Found::Denied(action));
+        if let Some(name) = &rewritten {
+            self.note(owner, Decision::Rewritten(name));
+            if let Some(denied) = objection(name) {
+                return Ok(denied);
+            }
         }
         let name = rewritten.as_deref().unwrap_or(owner);
 
         let mut exists = false;
-        if let Some(found) = self.in_configuration(owner, name, &mut exists) {
+        if let Some((found, decision)) = self.in_configuration(owner, name, &mut exists) {
+            self.note(name, decision);
             self.vouch(Source::Config);
             return Ok(found);
         }
@@ -131,19 +143,25 @@ impl<'a> Search<'a> {
 
     /// These answer for `owner` with what is known of `name`. They differ after a rewrite. Where they have no answer,
     /// they may still know that the name `exists`.
-    fn in_configuration(&mut self, owner: &[u8], name: &[u8], exists: &mut bool) -> Option<Found<'a>> {
+    fn in_configuration(&mut self, owner: &[u8], name: &[u8], exists: &mut bool) -> Option<(Found<'a>, Decision<'a>)> {
         let (settings, Self { reply, shuffler, .. }) = (self.context.settings, self);
         if let Some(found) = settings.rules.answer(owner, name, reply, shuffler) {
-            return Some(found);
+            return Some((found, Decision::Fixed));
         }
         let records = settings.records.exact(name);
         if let Some(rcode) = settings.hosts.answer(owner, name, reply, shuffler) {
             let more = records.filter(|records| !records.has(Type::CNAME));
-            return Some(more.map_or(Found::Done(rcode), |records| records.answer(owner, reply, shuffler)));
+            return Some((
+                more.map_or(Found::Done(rcode), |records| records.answer(owner, reply, shuffler)),
+                Decision::Host,
+            ));
         }
         let records = records.or_else(|| settings.records.wildcard(name));
         *exists = records.is_some() || settings.records.is_above_wildcard(name);
-        Some(records.filter(|records| records.settles(reply.kind()))?.answer(owner, reply, shuffler))
+        Some((
+            records.filter(|records| records.settles(reply.kind()))?.answer(owner, reply, shuffler),
+            Decision::Record,
+        ))
     }
 
     fn in_longest_zone(&mut self, owner: &[u8], name: &[u8], exists: &mut bool) -> Result<Found<'a>, Need> {
@@ -158,6 +176,7 @@ impl<'a> Search<'a> {
             return Ok(found);
         }
         if let Some(front) = in_cluster {
+            self.note(name, Decision::Cluster(front));
             self.vouch(Source::Cluster);
             return Ok(zone.answer(&self.context, owner, name, front, &mut self.reply, self.shuffler));
         }
@@ -166,6 +185,7 @@ impl<'a> Search<'a> {
                 return Ok(Found::Lacks(Awaited::View));
             }
             if let Some(rcode) = reverse.answer(zone, view, owner, &mut self.reply) {
+                self.note(name, Decision::Reverse);
                 self.vouch(Source::Cluster);
                 return Ok(Found::Done(rcode));
             }

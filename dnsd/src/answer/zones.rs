@@ -7,7 +7,7 @@ use portolan_common::config::DnsConfig;
 
 use super::cluster::Zone;
 use super::zone_file::{Located, ZoneData};
-use super::{Found, Search};
+use super::{Decision, Found, Search};
 use crate::stats::Source;
 use crate::wire::{Rcode, name};
 
@@ -54,10 +54,14 @@ impl<'a> Search<'a> {
     /// The answer of the longest of these zones that has one, if its name has at least `shortest` bytes.
     pub(super) fn in_own_zones(&mut self, owner: &[u8], name: &[u8], shortest: usize) -> Option<Found<'a>> {
         let zones = &self.context.settings.zones.0;
-        for own in name::ancestry(name).take_while(|zone| zone.len() >= shortest).filter_map(|zone| zones.get(zone)) {
+        let long_enough = name::ancestry(name).take_while(|zone| zone.len() >= shortest);
+        for (apex, own) in long_enough.filter_map(|zone| zones.get_key_value(zone)) {
             let before = self.reply.mark();
             let (found, source) = match &own.contents {
-                Contents::File(None) => return Some(Found::Done(Rcode::SERVFAIL)),
+                Contents::File(None) => {
+                    self.note(name, Decision::ZoneFile { zone: apex, is_read: false });
+                    return Some(Found::Done(Rcode::SERVFAIL));
+                }
                 Contents::File(Some(zone)) => {
                     let records = match zone.locate(name) {
                         Located::At(records) => Some(records),
@@ -74,6 +78,15 @@ impl<'a> Search<'a> {
             if own.falls_through && matches!(found, Found::Done(Rcode::NXDOMAIN)) {
                 self.reply.rewind(before);
             } else {
+                let is_file = source == Source::Config;
+                self.note(
+                    name,
+                    if is_file {
+                        Decision::ZoneFile { zone: apex, is_read: true }
+                    } else {
+                        Decision::ServiceZone(apex)
+                    },
+                );
                 self.vouch(source);
                 return Some(found);
             }

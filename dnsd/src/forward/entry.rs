@@ -22,6 +22,8 @@ const MAX_BYTES: usize = 256 << 10;
 pub struct Entry {
     pub rcode: Rcode,
     pub authentic: bool,
+    /// The position, in its route, of the upstream that sent it.
+    pub(super) sender: Option<u8>,
     /// The shortest TTL of its answers, and of a negative answer's SOA, within the configured limits.
     pub ttl: u32,
     expires: Instant,
@@ -200,6 +202,7 @@ impl Entry {
         Self {
             rcode,
             authentic: false,
+            sender: None,
             ttl,
             expires: now + Duration::from_secs(ttl.into()),
             serve_stale: Duration::ZERO,
@@ -226,7 +229,7 @@ impl Entry {
 }
 
 /// A server that does not recurse only names others to ask. A client would take that for an empty answer.
-fn is_referral(message: &Message) -> bool {
+pub(super) fn is_referral(message: &Message) -> bool {
     let has = |kind| message.section(Section::Authority).any(|record| record.kind == kind);
     message.flags & (flag::AUTHORITATIVE | flag::RECURSION_AVAILABLE) == 0
         && message.rcode() == Rcode::NOERROR

@@ -28,6 +28,7 @@ pub use self::key::Key;
 use self::lookup::Flight;
 pub use self::lookup::Lookup;
 pub use self::route::Route;
+pub use self::upstream::Fitness;
 use self::upstream::Upstream;
 use crate::Error;
 use crate::fairness::Shares;
@@ -40,6 +41,7 @@ use crate::wire::name;
 pub struct Plan {
     /// The root is among the zones, unless forwarding is off.
     zones: Vec<(Box<[u8]>, Vec<UpstreamAddress>)>,
+    follows_resolv_conf: bool,
     excepted: Vec<Box<[u8]>>,
     cluster_domain: Box<[u8]>,
     policy: UpstreamPolicy,
@@ -66,6 +68,7 @@ impl Plan {
         let stubs = config.stub_zones.iter().map(|(zone, upstreams)| (name::of(zone), upstreams.clone()));
         Self {
             zones: stubs.chain([(name::ROOT.into(), default.to_vec())]).filter(|_| config.forward).collect(),
+            follows_resolv_conf: config.upstreams.is_empty(),
             excepted: config.forward_except.iter().map(name::of).collect(),
             cluster_domain: name::of(&config.cluster_domain),
             policy: config.upstream_policy,
@@ -156,7 +159,25 @@ impl Forwarder {
         all
     }
 
+    /// The key that gives a route its upstreams.
+    pub fn setting_of(&self, route: &Route) -> String {
+        match name::Text(&route.zone).to_string().trim_end_matches('.') {
+            "" if self.plan.follows_resolv_conf => "dns.resolvConf".into(),
+            "" => "dns.upstreams".into(),
+            zone => format!("dns.stubZones[{zone}]"),
+        }
+    }
+
+    /// Whether both check `tls://` upstreams against the same certificates.
+    pub fn trusts_as(&self, other: &Self) -> bool {
+        self.plan.ca_file == other.plan.ca_file
+    }
+
+    pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {
+        self.default.iter().chain(self.stubs.values())
+    }
+
     fn upstreams(&self) -> impl Iterator<Item = &Arc<Upstream>> {
-        self.default.iter().chain(self.stubs.values()).flat_map(|route| &route.upstreams)
+        self.routes().flat_map(|route| &route.upstreams)
     }
 }

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use portolan_common::config::UpstreamPolicy;
+use portolan_common::config::{UpstreamAddress, UpstreamPolicy};
 use rand::seq::SliceRandom;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::edns::Attempt;
 use super::lookup::FLIGHT_TIME;
-use super::upstream::Upstream;
+use super::upstream::{Fitness, Upstream};
 use super::{Entry, Key, Plan};
 use crate::fairness::{Share, Shares};
 use crate::stats::Health;
@@ -58,6 +58,39 @@ impl Route {
 
     pub fn is_down(&self) -> bool {
         self.upstreams.iter().all(|upstream| upstream.health() >= Health::Down)
+    }
+
+    /// `None` if no upstream replied.
+    pub fn sender_of(&self, entry: &Entry) -> Option<&UpstreamAddress> {
+        Some(&self.upstreams.get(usize::from(entry.sender?))?.address)
+    }
+
+    pub fn describe_upstreams(&self) -> String {
+        let describe = |upstream: &Arc<Upstream>| match upstream.health() {
+            Health::Up | Health::Suspect => upstream.address.to_string(),
+            Health::Down => format!("{} (down)", upstream.address),
+            Health::Looping => format!("{} (loops)", upstream.address),
+        };
+        let all: Vec<_> = self.upstreams.iter().map(describe).collect();
+        if all.is_empty() { "no upstream".into() } else { all.join(" or ") }
+    }
+
+    pub fn has_upstreams_of(&self, other: &Self) -> bool {
+        self.upstreams.iter().map(|it| &it.address).eq(other.upstreams.iter().map(|it| &it.address))
+    }
+
+    /// Ends as soon as one answers, and then has only that one. Runs on the forwarding thread.
+    pub async fn try_upstreams(&self) -> Vec<(UpstreamAddress, Fitness)> {
+        let trial = async |(index, upstream): (usize, &Arc<Upstream>)| (index, upstream.try_out().await);
+        let mut trials: FuturesUnordered<_> = self.upstreams.iter().enumerate().map(trial).collect();
+        let mut all: Vec<_> = self.upstreams.iter().map(|it| (it.address.clone(), Fitness::Silent)).collect();
+        while let Some((index, fitness)) = trials.next().await {
+            all[index].1 = fitness;
+            if fitness == Fitness::Answering {
+                return vec![all.swap_remove(index)];
+            }
+        }
+        all
     }
 
     /// A place for one more query to wait in.
@@ -105,7 +138,12 @@ impl Route {
                 let lifetime =
                     if untried.len() >= MAX_OPEN_ATTEMPTS { patience * MAX_OPEN_ATTEMPTS as u32 } else { FLIGHT_TIME };
                 open.push(async move {
-                    (upstream, attempt, timeout(lifetime, upstream.ask(key, attempt, plan)).await.ok().flatten())
+                    let mut reply = timeout(lifetime, upstream.ask(key, attempt, plan)).await.ok().flatten();
+                    if let Some(entry) = &mut reply {
+                        entry.sender =
+                            self.upstreams.iter().position(|it| Arc::ptr_eq(it, upstream)).map(|at| at as u8);
+                    }
+                    (upstream, attempt, reply)
                 });
                 awaited = Some((upstream, Instant::now() + patience));
             }

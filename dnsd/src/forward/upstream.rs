@@ -5,12 +5,15 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use portolan_common::config::{UpstreamAddress, UpstreamTransport};
 use portolan_common::histogram::Histogram;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::edns::{Attempt, Edns};
+use super::entry::is_referral;
 use super::exchange::{Exchange, Reply};
 use super::{Entry, Key, Plan};
 use crate::Error;
@@ -24,9 +27,23 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 const PROBES_UNTIL_DOWN: u32 = 2;
 /// An upstream that is merely slow at some names sees no more loop probes than this.
 const LOOP_PROBE_INTERVAL: Duration = Duration::from_secs(5);
+/// How often a question of a trial is sent, a [`PROBE_TIMEOUT`] apart.
+const TRIAL_ATTEMPTS: u32 = 3;
+
+/// What an upstream made of a trial, from worst to best.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fitness {
+    /// It sends our queries back to us.
+    Looping,
+    /// Or it cannot be reached.
+    Silent,
+    /// It replies, but only with referrals, or errors such as REFUSED.
+    Failing,
+    Answering,
+}
 
 pub struct Upstream {
-    address: UpstreamAddress,
+    pub(super) address: UpstreamAddress,
     zone: Box<[u8]>,
     exchange: Exchange,
     edns: parking_lot::Mutex<Edns>,
@@ -143,6 +160,37 @@ impl Upstream {
             durations: self.durations.read(),
             outcomes: Outcome::ALL.map(|outcome| (outcome, self.outcomes[outcome as usize].get())).into(),
         }
+    }
+
+    /// Asks about its zone, and for a name in it that nobody has. A denial is as good an answer as any.
+    pub async fn try_out(&self) -> Fitness {
+        let unknown = Name::join([b"portolan-trial".as_slice()], &self.zone);
+        let questions = [Some((&*self.zone, Type::SOA)), unknown.as_deref().map(|name| (name, Type::A))];
+        let questions: Vec<_> =
+            questions.into_iter().flatten().map(|(name, kind)| Key::new(name, kind, false, false)).collect();
+        let ask = async |key: &Key, attempt: u32| {
+            tokio::time::sleep(PROBE_TIMEOUT * attempt).await;
+            let reply = timeout(PROBE_TIMEOUT * (TRIAL_ATTEMPTS - attempt), self.exchange.ask(key, false)).await;
+            match reply.ok().and_then(Result::ok).map(|it| it.message.rcode().is_failure() || is_referral(&it.message))
+            {
+                None => Fitness::Silent,
+                Some(true) => Fitness::Failing,
+                Some(false) => Fitness::Answering,
+            }
+        };
+        let attempts = (0..TRIAL_ATTEMPTS).flat_map(|attempt| questions.iter().map(move |key| (key, attempt)));
+        let mut attempts: FuturesUnordered<_> = attempts.map(|(key, attempt)| ask(key, attempt)).collect();
+        let best = async {
+            let mut best = Fitness::Silent;
+            while best < Fitness::Answering
+                && let Some(fitness) = attempts.next().await
+            {
+                best = best.max(fitness);
+            }
+            best
+        };
+        let (best, ()) = tokio::join!(best, self.probe_loop());
+        if self.looping.load(Relaxed) { Fitness::Looping } else { best }
     }
 
     /// Asks with EDNS or without, and learns from the reply which the upstream takes.

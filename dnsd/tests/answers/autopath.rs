@@ -60,7 +60,7 @@ pub fn pod(address: IpAddr) -> Pod {
         started: None,
         is_on_host_network: false,
         is_terminating: false,
-        searches_as_usual: true,
+        resolver: Default::default(),
     }
 }
 
@@ -246,7 +246,13 @@ fn only_a_running_pod_with_the_usual_search_list_is_helped() {
         (vec![Pod { namespace: "other".into(), ..usual() }], None),
         (vec![Pod { is_on_host_network: true, ..usual() }], None),
         (vec![Pod { is_terminating: true, ..usual() }], None),
-        (vec![Pod { searches_as_usual: false, ..usual() }], None),
+        (
+            vec![Pod {
+                resolver: portolan_common::model::Resolver { ndots: Some(2), ..Default::default() },
+                ..usual()
+            }],
+            None,
+        ),
     ] {
         let reply = answer(&pods, fault);
         assert_eq!((reply.response_code, reply.authorities.len()), (ResponseCode::NXDomain, 1), "{pods:?} {fault:?}");

@@ -41,7 +41,7 @@ pub fn own_pod() -> Pod {
         started: None,
         is_on_host_network: false,
         is_terminating: false,
-        searches_as_usual: true,
+        resolver: Default::default(),
     }
 }
 

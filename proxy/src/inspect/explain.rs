@@ -29,6 +29,9 @@ pub struct EndpointReport {
     pub reason: String,
     #[serde(default)]
     pub ejection: Option<Ejection>,
+    /// The name of its pod, if that is known. Unchecked text.
+    #[serde(default)]
+    pub pod: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -127,7 +130,11 @@ fn endpoint(
     let ejection = ejected.iter().copied().find(|it| usable && Some(it.backend) == socket);
     let is_failing = verdicts.zip(socket).is_some_and(|(verdicts, socket)| verdicts.standings.contains_key(&socket));
     let reason = match (target, ejection) {
-        (None, _) => format!("its slice has no {} port named {:?}", port.protocol, port.name),
+        (None, _) => {
+            let has: Vec<_> = slice.ports.iter().map(|it| format!("{:?} ({})", it.name, it.protocol)).collect();
+            let has = if has.is_empty() { "it has no ports".into() } else { format!("only {}", has.join(", ")) };
+            format!("its slice has no {} port named {:?}: {has}", port.protocol, port.name)
+        }
         (_, Some(ejection)) if ejection.on_trial => format!("on trial, but {ejection}"),
         (_, Some(ejection)) if used => format!("the last one of its list, but {ejection}"),
         (_, Some(ejection)) => ejection.to_string(),
@@ -152,5 +159,6 @@ fn endpoint(
         used,
         reason,
         ejection: ejection.cloned(),
+        pod: endpoint.pod_name().map(Into::into),
     }
 }

@@ -35,6 +35,9 @@ enum Command {
 
 const SERVER: u16 = 1;
 const REAL: u16 = 2;
+/// Of a virtual server and of a real one.
+const STATISTICS: u16 = 12;
+const BYTES: [u16; 2] = [4, 5];
 const TIMEOUTS: [u16; 3] = [4, 5, 6];
 
 mod server {
@@ -82,6 +85,8 @@ pub struct ListedServer {
     pub ours: bool,
     /// `None` unless they are just as we would write them.
     pub settings: Option<Settings>,
+    /// From clients and to them. The kernel adds them up every two seconds.
+    pub bytes: [u64; 2],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,6 +101,7 @@ pub struct ListedReal {
     /// `None` unless the real server is just as we would write it.
     pub weight: Option<Weight>,
     pub has_connections: bool,
+    pub bytes: [u64; 2],
 }
 
 pub struct Kernel {
@@ -237,6 +243,7 @@ fn decode_server(attributes: Attributes<'_>) -> Option<ListedServer> {
         address: Address { ip: socket.ip(), protocol, port: socket.port() },
         ours: flags & flag::OURS != 0,
         settings: scheduler.map(|scheduler| Settings { scheduler, persistence }).filter(as_ours),
+        bytes: decode_bytes(attributes),
     })
 }
 
@@ -248,7 +255,12 @@ fn decode_real(attributes: Attributes<'_>, family: Family) -> Option<ListedReal>
         address: decode_endpoint(attributes, real::ADDRESS, real::PORT, family)?,
         weight: weight.filter(|_| plain),
         has_connections: real::CONNECTIONS.map(number) != [Some(0); 2],
+        bytes: decode_bytes(attributes),
     })
+}
+
+fn decode_bytes(attributes: Attributes<'_>) -> [u64; 2] {
+    BYTES.map(|kind| attributes.nested(STATISTICS).and_then(|all| all.array(kind)).map_or(0, u64::from_ne_bytes))
 }
 
 fn decode_endpoint(attributes: Attributes<'_>, address: u16, port: u16, family: Family) -> Option<SocketAddr> {

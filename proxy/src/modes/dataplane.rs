@@ -1,11 +1,13 @@
 //! The one interface that every mode has.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use portolan_common::model::ServiceKey;
 
 use crate::error::Error;
 use crate::kernel::Drift;
+use crate::modes::userspace::Relayed;
 use crate::plan::failover::Evidence;
 use crate::plan::{Address, Change, Host, Plans};
 
@@ -35,6 +37,11 @@ pub trait Dataplane: Send {
     /// What failover cannot do on this node although the mode has it, and why.
     fn failover_gaps(&self) -> Vec<String> {
         Vec::new()
+    }
+
+    /// The counts of the traffic that it carries itself.
+    fn relayed(&self) -> Option<Arc<Relayed>> {
+        None
     }
 
     /// How many stuck connections it has reset by itself.

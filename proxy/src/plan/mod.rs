@@ -7,6 +7,7 @@ pub(crate) mod planner;
 #[cfg(test)]
 pub(crate) mod testdata;
 mod topology;
+pub(crate) mod traffic;
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};

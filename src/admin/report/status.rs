@@ -18,6 +18,12 @@ pub struct StatusReport {
     pub waiting_for: Vec<String>,
     pub mode: Mode,
     pub mode_reason: String,
+    /// Of the settings in force. `None` from a daemon of the last release.
+    #[serde(default)]
+    pub config_hash: Option<String>,
+    /// The names of those of `nodeOverrides` that apply here.
+    #[serde(default)]
+    pub config_overrides: Vec<String>,
     pub data: Data,
     pub counts: Counts,
     pub drift_repairs: u64,

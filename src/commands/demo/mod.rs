@@ -12,6 +12,7 @@ use portolan_common::source::{ManifestFolder, Source};
 use portolan_proxy::Leftovers;
 
 use self::shop::Shop;
+use crate::daemon::config_reload::Start;
 use crate::daemon::state_dir::StateDir;
 use crate::daemon::{Daemon, Setup};
 use crate::process;
@@ -30,9 +31,7 @@ pub fn main(once: bool) -> anyhow::Result<()> {
         let stop = process::stop_signal()?;
         let (mut shop, state_dir) = (Shop::open(folder.path()).await?, folder.path().join(".state"));
         let setup = Setup {
-            config,
-            config_file: None,
-            config_fault: None,
+            settings: Start { config, ..Start::default() },
             probes: None,
             node_name: NODE.into(),
             source: Source::Manifests(ManifestFolder::open(folder.path(), NODE)?),
@@ -45,8 +44,8 @@ pub fn main(once: bool) -> anyhow::Result<()> {
         let visit = async {
             tour::give(&mut shop, dns, &readiness, &state_dir).await?;
             if !once {
-                tour::invite(&shop, dns);
-                std::future::pending::<()>().await;
+                tour::invite(&shop, dns, &state_dir)?;
+                tour::keep_visiting(&shop, dns).await;
             }
             Ok(())
         };

@@ -56,7 +56,8 @@ impl Shop {
     /// Only the first `ready` pods are ready.
     pub fn write_manifest(&self, ready: usize) -> anyhow::Result<()> {
         let endpoint = |(index, (name, address))| {
-            format!("- {{addresses: [{address}], hostname: {name}, conditions: {{ready: {}}}}}", index < ready)
+            let pod = format!("hostname: {name}, targetRef: {{name: {name}}}");
+            format!("- {{addresses: [{address}], {pod}, conditions: {{ready: {}}}}}", index < ready)
         };
         let text = include_str!("shop.yaml")
             .replace("$CLUSTER_IP", &CLUSTER_IP.to_string())

@@ -17,6 +17,7 @@ use crate::daemon::state::Readiness;
 /// So many that a backend gets none by chance less than once in 10^15 tours.
 const REQUESTS: usize = 90;
 const PATIENCE: Duration = Duration::from_secs(30);
+const VISIT_PAUSE: Duration = Duration::from_millis(200);
 const POLL: Duration = Duration::from_millis(10);
 
 pub async fn give(shop: &mut Shop, dns: SocketAddr, readiness: &Readiness, state_dir: &Path) -> anyhow::Result<()> {
@@ -77,12 +78,32 @@ async fn request_until(
     }
 }
 
-pub fn invite(shop: &Shop, dns: SocketAddr) {
+pub fn invite(shop: &Shop, dns: SocketAddr, state_dir: &Path) -> anyhow::Result<()> {
     println!("\nIt keeps serving until you press Ctrl-C. In another terminal, try:\n");
     println!("  dig @{} -p {} +short {SERVICE_NAME}", dns.ip(), dns.port());
     println!("  dig @{} -p {} +short {HEADLESS_NAME}", dns.ip(), dns.port());
     println!("  curl --noproxy '*' http://{}/", shop.service);
     println!("\nEdit {}, or add files beside it, and ask again.", shop.manifest.display());
+    println!("\nIt sends a few requests a second itself. See those, and how a name gets its answer:\n");
+    // It may have been started by `cargo run`, and so be on no PATH.
+    let (program, state_dir) = (quoted(&std::env::current_exe()?), quoted(state_dir));
+    println!("  {program} top services --state-dir {state_dir}");
+    println!("  {program} explain web.shop --state-dir {state_dir}");
+    Ok(())
+}
+
+/// Gives `top` something to show. What becomes of the requests is now up to whoever edits the manifest.
+pub async fn keep_visiting(shop: &Shop, dns: SocketAddr) {
+    loop {
+        let _ = tokio::join!(resolve(dns, SERVICE_NAME), fetch(shop.service));
+        tokio::time::sleep(VISIT_PAUSE).await;
+    }
+}
+
+fn quoted(path: &Path) -> String {
+    let text = path.display().to_string();
+    let is_plain = text.chars().all(|character| character.is_ascii_alphanumeric() || "/._-".contains(character));
+    if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
 fn pod_addresses(count: usize) -> Vec<IpAddr> {

@@ -8,13 +8,14 @@ mod openings;
 mod probe;
 
 use std::fmt::{self, Write};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use serde::Serialize;
 
-use crate::admin::report::{Facts, listed};
+use crate::admin::report::{Diagnosis, Facts, Finding, Severity, Skipped, listed};
 use crate::admin::{self, Request};
 use crate::cli;
+use crate::commands::fleet::{self, Daemon, Daemons};
 use crate::commands::output;
 use crate::daemon::gather::obstacles::{Node, Verdict, dead_zones, in_dns_settings};
 
@@ -25,36 +26,8 @@ const LIMITS: [&str; 3] = [
     "the policies of each pod: one pod stands for all of this node",
 ];
 const STUB_ZONE_LIMIT: &str = "the upstreams of a stub zone that no client has asked for yet";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "camelCase")]
-enum Severity {
-    Fault,
-    Warning,
-}
-
-#[derive(Debug, Serialize)]
-struct Finding {
-    check: &'static str,
-    severity: Severity,
-    cause: String,
-    fix: String,
-}
-
-#[derive(Debug, Default, Serialize)]
-struct Diagnosis {
-    findings: Vec<Finding>,
-    passed: Vec<&'static str>,
-    /// Checks that could not be made, in whole or in part.
-    skipped: Vec<Skipped>,
-    limits: Vec<&'static str>,
-}
-
-#[derive(Debug, Serialize)]
-struct Skipped {
-    check: &'static str,
-    reason: String,
-}
+/// Its probes and upstreams may each take seconds to fail.
+const REMOTE_TIMEOUT: Duration = Duration::from_secs(45);
 
 /// What one check found: how bad it is, its cause and its fix. An error says why the check could not be made.
 type Checked = anyhow::Result<Vec<(Severity, String, String)>>;
@@ -62,16 +35,16 @@ type Checked = anyhow::Result<Vec<(Severity, String, String)>>;
 impl Diagnosis {
     fn add(&mut self, check: &'static str, checked: Checked) {
         match checked {
-            Ok(found) if found.is_empty() => self.passed.push(check),
+            Ok(found) if found.is_empty() => self.passed.push(check.into()),
             Ok(found) => {
                 self.findings.extend(found.into_iter().map(|(severity, cause, fix)| Finding {
-                    check,
+                    check: check.into(),
                     severity,
                     cause,
                     fix,
                 }));
             }
-            Err(reason) => self.skipped.push(Skipped { check, reason: format!("{reason:#}") }),
+            Err(reason) => self.skipped.push(Skipped { check: check.into(), reason: format!("{reason:#}") }),
         }
     }
 
@@ -85,7 +58,7 @@ impl Diagnosis {
             let found = obstacles::findings(obstacles).into_iter();
             self.add(check, Ok(found.map(|(severity, cause, fix)| (severity.max(at_worst), cause, fix)).collect()));
         }
-        self.skipped.extend(doubts.into_iter().map(|reason| Skipped { check, reason }));
+        self.skipped.extend(doubts.into_iter().map(|reason| Skipped { check: check.into(), reason }));
     }
 
     /// The checks that `status` makes too, apart from that of the upstreams.
@@ -129,6 +102,35 @@ fn upstreams(facts: &Facts, ask_daemon: impl Fn() -> Option<Facts>) -> Checked {
 }
 
 pub fn main(arguments: &cli::Doctor) -> anyhow::Result<()> {
+    let (format, command) =
+        (arguments.query.output, ["doctor".into(), format!("--cni-conf-dir={}", arguments.cni_conf_dir.display())]);
+    let diagnosis = match daemons(arguments)? {
+        Daemons::Many(fleet) => return fleet::doctor(&fleet, &command, fleet.allowance(REMOTE_TIMEOUT), format),
+        Daemons::One(Daemon::Remote(fleet)) => fleet.ask_one(&command, fleet.allowance(REMOTE_TIMEOUT))?,
+        Daemons::One(Daemon::Here(_)) => diagnose(arguments)?,
+    };
+    output::report(&diagnosis, format, as_text)?;
+    ensure!(diagnosis.faults() == 0, "{} fault(s) found", diagnosis.faults());
+    Ok(())
+}
+
+/// On a node, `--kubeconfig` alone lets it read the cluster with no daemon. On any other machine, it asks the daemons.
+fn daemons(cli::Doctor { netns, config, node_name, query, .. }: &cli::Doctor) -> anyhow::Result<Daemons> {
+    let here = Daemons::One(Daemon::Here(query.state.state_dir.clone()));
+    if query.cluster.is_demanded() {
+        ensure!(netns.is_none() && config.is_none(), "--netns and --config are for a `doctor` that runs on the node");
+        return Daemons::find(query, None);
+    }
+    if netns.is_some() || config.is_some() || node_name.is_some() || admin::has_leader(&query.state.state_dir) {
+        return Ok(here);
+    }
+    Ok(match Daemons::find(query, None) {
+        Ok(Daemons::Many(fleet)) if !fleet.has_node(&cli::node_name(None)?) => Daemons::Many(fleet),
+        _ => here,
+    })
+}
+
+fn diagnose(arguments: &cli::Doctor) -> anyhow::Result<Diagnosis> {
     let pod = arguments.netns.as_deref().map(probe::Namespace::open).transpose()?;
     let ask_daemon = || admin::ask::<Facts>(&arguments.query.state.state_dir, &Request::Facts);
     let mut diagnosis = Diagnosis::default();
@@ -171,19 +173,15 @@ pub fn main(arguments: &cli::Doctor) -> anyhow::Result<()> {
     diagnosis.add("conntrack", node::conntrack());
     diagnosis.add("kube-proxy", node::kube_proxy(facts.as_ref()));
     let has_stub_zones = facts.iter().flat_map(|facts| &facts.upstreams).any(|upstream| upstream.zone.len() > 1);
-    diagnosis.limits = has_stub_zones.then_some(STUB_ZONE_LIMIT).into_iter().chain(LIMITS).collect();
+    diagnosis.limits = has_stub_zones.then_some(STUB_ZONE_LIMIT).into_iter().chain(LIMITS).map(Into::into).collect();
 
     diagnosis.findings.sort_by_key(|finding| finding.severity);
-    output::report(&diagnosis, arguments.query.output, as_text)?;
-    let faults = diagnosis.findings.iter().filter(|finding| finding.severity == Severity::Fault).count();
-    ensure!(faults == 0, "{faults} fault(s) found");
-    Ok(())
+    Ok(diagnosis)
 }
 
 fn as_text(f: &mut String, diagnosis: &Diagnosis) -> fmt::Result {
-    for Finding { check, severity, cause, fix } in &diagnosis.findings {
-        let severity = if *severity == Severity::Fault { "FAULT" } else { "WARNING" };
-        writeln!(f, "{severity} {check}\n  Cause: {cause}\n  Fix:   {}\n", fix.replace('\n', "\n         "))?;
+    for finding in &diagnosis.findings {
+        writeln!(f, "{} {}\n{}\n", finding.severity, finding.check, finding.advice())?;
     }
     writeln!(f, "Passed: {}", listed(&diagnosis.passed))?;
     if diagnosis.findings.is_empty() {

@@ -17,7 +17,7 @@ const SYNC_DEADLINE: Duration = Duration::from_secs(20);
 /// `None` without a kubeconfig.
 pub fn facts(arguments: &cli::Doctor) -> anyhow::Result<Option<Facts>> {
     let config = arguments.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
-    let Some(kubeconfig) = &arguments.kubeconfig else { return Ok(None) };
+    let Some(kubeconfig) = &arguments.query.cluster.kubeconfig else { return Ok(None) };
     let node_name = cli::node_name(arguments.node_name.as_deref())?;
     process::block_on(async {
         let api = Api::new(Some(kubeconfig), &config.api_servers, &node_name).await?;

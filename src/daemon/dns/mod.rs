@@ -7,7 +7,6 @@ mod linger;
 mod paths;
 pub mod pods;
 mod renewal;
-pub mod watches;
 
 use std::sync::Arc;
 

@@ -1,25 +1,34 @@
-//! Gathers what `portolan explain` tells.
+//! Gathers what `portolan explain` tells of a Service.
+
+use std::time::Duration;
 
 use anyhow::Context;
 use hickory_proto::op::{Message, Query};
 use hickory_proto::rr::{Name, RecordType};
 use portolan_common::cache::SharedView;
 use portolan_common::config::Config;
-use portolan_common::model::{Service, ServiceKey, Target, TrafficPolicy};
+use portolan_common::model::{Service, ServiceKey, ServiceSpec, Target, TrafficPolicy};
+use portolan_common::source::{PodNames, Source};
 use portolan_dnsd::{Offline, Transport};
 
 use super::status::StatusSources;
 use crate::admin::report::{Answer, Explanation, listed};
 
+/// The API server may be just what is broken.
+const POD_NAMES_DEADLINE: Duration = Duration::from_secs(2);
+
 pub async fn explanation(key: ServiceKey, sources: &StatusSources) -> anyhow::Result<Explanation> {
-    let StatusSources { inspector, view, published, lookout, .. } = sources;
+    let StatusSources { source, inspector, view, published, lookout, .. } = sources;
     let (config, dns) = (&published.config.get(), published.dns.get());
     let is_dns = view.load().dns_service(config.dns.service.as_ref()).is_some_and(|it| it.spec.key == key);
     let (service, mut notes) = inspector.reconciler.service(key.clone()).await?;
-    let ports = inspector.proxy.explain(service.clone()).await;
+    let (mut ports, names) = tokio::join!(inspector.proxy.explain(service.clone()), pod_names(source, &service));
+    let pod = |address| Some(names.as_ref().ok()?.get(&address)?.clone());
+    ports.iter_mut().flatten().flat_map(|port| &mut port.endpoints).for_each(|it| it.pod = pod(it.address));
     let spec = &service.spec;
     let is_proxied = !spec.cluster_ips().is_empty();
-    let unready = || service.endpoints().filter(|it| !it.ready).map(|it| it.address);
+    let named = |address| pod(address).map_or(address.to_string(), |pod| format!("{address} ({})", pod.escape_debug()));
+    let unready = || service.endpoints().filter(|it| !it.ready).map(|it| named(it.address));
     for (applies, note) in [
         (!view.load().is_live(), "the data is from the state file, not from the cluster".to_owned()),
         (is_proxied && spec.other_proxy, "its service-proxy-name label leaves it to another proxy".into()),
@@ -42,7 +51,8 @@ pub async fn explanation(key: ServiceKey, sources: &StatusSources) -> anyhow::Re
     notes.extend(bypassed_by.iter().map(|other| format!("{other} sends pods' queries straight to its endpoints")));
     Ok(Explanation {
         dns_paths: if is_dns && bypassed_by.is_none() { dns.paths } else { Vec::new() },
-        summary: summary(&service),
+        summary: summary(spec),
+        no_pod_names_because: names.as_ref().err().cloned(),
         slices: service.slices.iter().map(|slice| slice.name.to_string()).collect(),
         notes,
         ports: ports.unwrap_or_default(),
@@ -51,7 +61,17 @@ pub async fn explanation(key: ServiceKey, sources: &StatusSources) -> anyhow::Re
     })
 }
 
-fn summary(Service { spec, .. }: &Service) -> String {
+pub(super) async fn pod_names(source: &Source, service: &Service) -> Result<PodNames, String> {
+    if service.endpoints().next().is_none() {
+        return Ok(PodNames::new());
+    }
+    match tokio::time::timeout(POD_NAMES_DEADLINE, source.pod_names(service)).await {
+        Ok(names) => names.map_err(|error| format!("the API server does not give them: {error}")),
+        Err(_) => Err("the API server does not answer".into()),
+    }
+}
+
+pub fn summary(spec: &ServiceSpec) -> String {
     let mut parts = vec![match &spec.target {
         Target::ClusterIps(addresses) => format!("ClusterIP {}", listed(addresses)),
         Target::Headless => "headless".into(),

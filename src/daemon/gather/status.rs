@@ -12,6 +12,8 @@ use super::lookout::{Lookout, Sight};
 use super::problems::{Inspector, Problems};
 use crate::admin::report::{Counts, Data, DataState, HeldBackClient, Problem, StatusReport};
 use crate::daemon::state::{DnsBinding, Published};
+use crate::daemon::state_dir::StateDir;
+use crate::daemon::watches::Pods;
 
 const MAX_PROBLEMS: usize = 1000;
 
@@ -23,10 +25,12 @@ pub struct StatusSources {
     pub inspector: Inspector,
     pub lookout: Lookout,
     pub dns: Option<Arc<Server>>,
+    pub pods: Pods,
+    pub state_dir: StateDir,
 }
 
 pub async fn status(sources: &StatusSources) -> anyhow::Result<StatusReport> {
-    let StatusSources { node_name, source, view, published, inspector, lookout, dns } = sources;
+    let StatusSources { node_name, source, view, published, inspector, lookout, dns, .. } = sources;
     let latest = inspector.reconciler.latest_view().await?;
     let (counts, no_dns_because) = (counts(&latest), no_dns_because(published, &latest));
     let Sight { warnings: obstacles, dns_bypassed_by } = lookout.look(latest).await;
@@ -54,6 +58,8 @@ pub async fn status(sources: &StatusSources) -> anyhow::Result<StatusReport> {
         waiting_for,
         mode: mode.unwrap_or(Mode::Off),
         mode_reason: fell_back.unwrap_or_else(|| format!("proxy.mode is {}", published.config.get().proxy.mode)),
+        config_hash: Some(published.config.get().hash()),
+        config_overrides: published.config_file.get().overrides,
         data: Data { state, source: source.location, age_seconds, faults: source.faults },
         counts,
         drift_repairs: published.drift_repairs(),

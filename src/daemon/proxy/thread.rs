@@ -10,7 +10,7 @@ use portolan_common::config::ProxyConfig;
 use portolan_common::model::{Service, ServiceKey};
 use portolan_proxy::explain::PortReport;
 use portolan_proxy::plan::Address;
-use portolan_proxy::{Drift, FailoverReport, HealthChecks, Proxy};
+use portolan_proxy::{Drift, FailoverReport, HealthChecks, Meter, Proxy};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::daemon::state::{Heartbeat, Subscriber};
@@ -22,6 +22,8 @@ pub enum Command {
     Reconfigure(Box<ProxyConfig>),
     Conflicts(oneshot::Sender<Vec<(ServiceKey, String)>>),
     Explain(Arc<Service>, oneshot::Sender<Vec<PortReport>>),
+    Meter(oneshot::Sender<std::io::Result<Meter>>),
+    ServicesAt(Vec<Address>, oneshot::Sender<Vec<Option<ServiceKey>>>),
 }
 
 pub struct Batch {
@@ -101,6 +103,15 @@ impl Handle {
         self.ask(|reply| Command::Explain(service, reply)).await
     }
 
+    pub async fn meter(&self) -> Option<std::io::Result<Meter>> {
+        self.ask(Command::Meter).await
+    }
+
+    /// The Service of each frontend.
+    pub async fn services_at(&self, frontends: Vec<Address>) -> Option<Vec<Option<ServiceKey>>> {
+        self.ask(|reply| Command::ServicesAt(frontends, reply)).await
+    }
+
     async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Option<T> {
         let (reply, answer) = oneshot::channel();
         self.0.read(Weak::upgrade)?.send(command(reply)).ok()?;
@@ -135,6 +146,10 @@ fn run(mut proxy: Proxy, inbox: &blocking::Receiver<Command>, outbox: &mpsc::Sen
             Ok(Command::Reconfigure(config)) => proxy.reconfigure(&config),
             Ok(Command::Conflicts(reply)) => drop(reply.send(proxy.problems())),
             Ok(Command::Explain(service, reply)) => drop(reply.send(proxy.explain(&service))),
+            Ok(Command::Meter(reply)) => drop(reply.send(proxy.meter())),
+            Ok(Command::ServicesAt(frontends, reply)) => {
+                drop(reply.send(frontends.into_iter().map(|it| proxy.service_at(it).cloned()).collect()));
+            }
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,
         }

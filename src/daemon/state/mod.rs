@@ -1,22 +1,27 @@
 //! What the daemon's parts publish. Each type here travels on a channel of its own, which one part writes.
 
+mod breakdown;
 mod cache;
 mod channel;
 mod dns_binding;
+mod journal;
 mod proxy;
 mod readiness;
 #[cfg(test)]
 pub mod testdata;
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use portolan_common::config::Config;
+use portolan_common::config::{Config, Difference};
 use portolan_common::model::ServiceKey;
 
+pub use self::breakdown::Breakdown;
 pub use self::cache::{CacheState, unix_time};
 pub use self::channel::{Publisher, Subscriber};
 pub use self::dns_binding::DnsBinding;
+pub use self::journal::{Journal, Record, ServiceChange};
 pub use self::proxy::{Heartbeat, ProxyState};
 pub use self::readiness::{Condition, Readiness};
 use crate::admin::report::DnsPath;
@@ -44,15 +49,18 @@ pub struct Stopping(pub bool);
 /// How the configuration file differs from the settings in force. Config reload publishes it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ConfigFileState {
+    pub path: Option<PathBuf>,
+    /// The names of those of `nodeOverrides` that are in force.
+    pub overrides: Vec<String>,
     /// What is wrong with the file, while its last good settings stand in.
     pub fault: Option<String>,
     /// Keys whose new values are not in force.
-    pub needs_restart: Vec<String>,
+    pub needs_restart: Vec<Difference>,
 }
 
 impl ConfigFileState {
     pub fn restart_warning(&self) -> Option<String> {
-        let keys = self.needs_restart.join(", ");
+        let keys = self.needs_restart.iter().map(|it| &*it.key).collect::<Vec<_>>().join(", ");
         (!keys.is_empty()).then(|| format!("a change of {keys} takes effect only after a restart"))
     }
 }
@@ -107,6 +115,8 @@ pub struct Published {
     pub dns_pods: Subscriber<Vec<DnsPod>>,
     pub state_file: Subscriber<StateFileState>,
     pub problems: Subscriber<ProblemCount>,
+    pub breakdown: Subscriber<Breakdown>,
+    pub leadership: Subscriber<Leadership>,
 }
 
 impl Published {

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use portolan_common::cache::{Changes, Event, Generation, Index, PublishBarrier, Request, SharedView, View};
 use portolan_common::config::Config;
+use portolan_common::model::ServiceKey;
 use portolan_common::source::Source;
 use tokio::sync::mpsc;
 
@@ -18,7 +19,9 @@ pub use self::handle::{Command, Handle, Role, Update};
 use self::latency::Latency;
 pub use self::lookup::Problem;
 use crate::daemon::part::{Tasks, until};
-use crate::daemon::state::{CacheState, Condition, DnsBinding, ProxyState, Publisher, Subscriber, unix_time};
+use crate::daemon::state::{
+    CacheState, Condition, DnsBinding, Journal, Leadership, ProxyState, Publisher, ServiceChange, Subscriber, unix_time,
+};
 use crate::process::allocator;
 
 /// Pages or runs of events that may wait for the reconciler. Beyond that the sources stop reading.
@@ -32,6 +35,8 @@ pub struct Handles {
     pub source: Arc<Source>,
     pub config: Subscriber<Arc<Config>>,
     pub proxy: Subscriber<ProxyState>,
+    pub leadership: Subscriber<Leadership>,
+    pub journal: Journal,
     pub view: SharedView,
     pub state: Publisher<CacheState>,
     pub dns_binding: Publisher<DnsBinding>,
@@ -133,7 +138,10 @@ impl Reconciler {
             let _ = self.requests.send(request);
         }
         let Some(mut changes) = changes else { return };
-        self.handles.state.set_field(|state| &mut state.live, true);
+        let is_first = self.handles.state.set_field(|state| &mut state.live, true);
+        if !is_first && self.handles.leadership.get() == Leadership::Leading {
+            self.record(&changes);
+        }
         let api_servers = self.index.view().api_servers();
         if let (Source::Api(api), true) = (&*self.handles.source, api_servers != self.api_servers) {
             api.learn_servers(&api_servers);
@@ -149,6 +157,15 @@ impl Reconciler {
         if is_measured {
             self.latency.queued(self.generation, heard, triggers);
         }
+    }
+
+    fn record(&self, changes: &Changes) {
+        let change = |(key, old): &(ServiceKey, Option<_>)| ServiceChange {
+            key: key.clone(),
+            old: old.clone(),
+            new: self.index.view().service(key).cloned(),
+        };
+        self.handles.journal.record_services(changes.services.iter().map(change).collect());
     }
 
     fn restore(&mut self, view: View, current_at: u64) {

@@ -23,13 +23,14 @@ pub struct ApiServer {
     host: Host,
     folder: PathBuf,
     kubeconfig: PathBuf,
+    more_arguments: &'static [&'static str],
     client: OnceLock<kube::Client>,
     server: Mutex<Option<Process>>,
     etcd: Mutex<Option<Process>>,
 }
 
 impl ApiServer {
-    pub(crate) fn start(lab: &Lab) -> Self {
+    pub(crate) fn start(lab: &Lab, more_arguments: &'static [&'static str]) -> Self {
         let (host, folder) = (lab.gateway().clone(), lab.folder().join("api"));
         fs::create_dir(&folder).expect("a lab has one API server");
         let path = |name| folder.join(name).display().to_string();
@@ -55,6 +56,7 @@ impl ApiServer {
             host,
             folder,
             kubeconfig,
+            more_arguments,
             client: OnceLock::new(),
             server: Mutex::default(),
             etcd: Mutex::default(),
@@ -140,6 +142,8 @@ impl ApiServer {
             // With an etcd as old as ours, it fails all the time and fills the log.
             "--feature-gates=SizeBasedListCostEstimate=false".into(),
         ];
+        let arguments: Vec<_> =
+            arguments.iter().map(String::as_str).chain(self.more_arguments.iter().copied()).collect();
         let mut server = self.host.spawn("kube-apiserver", &arguments);
         server.wait_ready_within(START_LIMIT, || {
             // It writes its certificate, which the client needs, before it listens.

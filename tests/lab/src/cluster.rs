@@ -25,7 +25,11 @@ enum Store {
 impl Cluster {
     /// Starts etcd and kube-apiserver, which takes a few seconds. No controller runs.
     pub fn api_server(lab: &Lab) -> Self {
-        Self::new(lab, Store::Api(Box::new(ApiServer::start(lab))))
+        Self::api_server_with(lab, &[])
+    }
+
+    pub(crate) fn api_server_with(lab: &Lab, more_arguments: &'static [&'static str]) -> Self {
+        Self::new(lab, Store::Api(Box::new(ApiServer::start(lab, more_arguments))))
     }
 
     /// Keeps each object in a file, for `portolan run --manifests`. It costs nothing, and validates nothing.

@@ -55,7 +55,7 @@ impl Portolan {
         self.host.http_ok(HEALTH_PORT, "/readyz").is_ok()
     }
 
-    /// Replaces the config file, for the next start.
+    /// Replaces the config file.
     pub fn set_config(&self, config: Value) {
         write_config(&self.host, config);
     }

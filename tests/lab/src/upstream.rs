@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hickory_proto::op::Edns;
-use hickory_proto::rr::rdata::SOA;
+use hickory_proto::rr::rdata::{NS, SOA};
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
@@ -28,6 +28,7 @@ struct State {
     records: Vec<Record>,
     asked: Vec<Query>,
     silent: bool,
+    refers: bool,
     ignored: Option<Name>,
     delay: Duration,
 }
@@ -67,6 +68,11 @@ impl Upstream {
     /// While silent it takes queries and connections, and answers nothing.
     pub fn set_silent(&self, silent: bool) {
         self.state.lock().silent = silent;
+    }
+
+    /// From now on it is a server that does not recurse.
+    pub fn refer_to_the_root(&self) {
+        self.state.lock().refers = true;
     }
 
     /// It never answers a name in this zone.
@@ -133,6 +139,11 @@ impl Upstream {
         reply.metadata.recursion_available = true;
         reply.add_query(question.clone());
         reply.edns = query.edns.as_ref().map(|_| Edns::new());
+        if state.refers {
+            reply.metadata.recursion_available = false;
+            reply.authorities.push(Record::from_rdata(Name::root(), TTL, RData::NS(NS(fully_qualified("ns.test")))));
+            return reply.to_vec().ok();
+        }
         let named: Vec<_> = state.records.iter().filter(|record| record.name == *question.name()).collect();
         reply.answers = named.iter().copied().filter(|r| r.record_type() == question.query_type()).cloned().collect();
         if named.is_empty() {

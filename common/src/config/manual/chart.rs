@@ -31,6 +31,9 @@ fn the_charts_schema_is_current() {
 
 /// `path` leads to this value through sections alone. It is `None` inside a list or a map.
 fn for_helm(ours: &Value, path: Option<&[&str]>) -> Value {
+    if ours["title"] == "keys of this file" {
+        return json!({"$ref": "#/definitions/config"});
+    }
     let mut keys = ours.as_object().unwrap().clone();
     keys.retain(|key, _| {
         !["$schema", "title", "description", "default", "format", "x-needs-restart"].contains(&&**key)

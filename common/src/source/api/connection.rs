@@ -28,7 +28,7 @@ const SOCKS_PORT: u16 = 1080;
 /// Gives a stream that ends at the server. It has TLS only if it starts with TLS to a proxy.
 type Route = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
 
-/// `config` must name no exec plugin, which kube would run here, twice, and wait for.
+/// kube runs an exec plugin that `config` names here, twice, and waits for it. So the daemon's names none.
 pub(super) fn client(config: &kube::Config, proxy: Option<&Intercept>) -> Result<kube::Client, BoxError> {
     let route = match proxy {
         Some(proxy) => through(proxy, config)?,

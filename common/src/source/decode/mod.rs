@@ -3,7 +3,7 @@
 mod address;
 pub(super) mod clusterset;
 mod endpoints;
-mod node;
+pub(super) mod node;
 pub(super) mod pod;
 pub(super) mod policy;
 mod service;

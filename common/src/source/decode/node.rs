@@ -1,11 +1,12 @@
 //! Decodes this daemon's Node.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Deserialize;
 
 use super::{Metadata, Problems, Text, from_json, list, text};
-use crate::model::{Body, Node};
+use crate::model::{Body, Labels, Node};
 
 const DELETION_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 
@@ -65,9 +66,25 @@ pub(super) fn decode<'a>(
     let node = Node {
         addresses,
         pod_cidrs: problems.ranges("podCIDR", spec.pod_cidrs.as_deref().unwrap_or(spec.pod_cidr.as_slice())),
+        labels: labels(json),
         zone: metadata.labels.as_ref().and_then(|labels| text(&labels.zone)).map(Into::into),
         leaving: metadata.deletion_timestamp.is_some()
             || list(&spec.taints).iter().any(|taint| text(&taint.key) == Some(DELETION_TAINT)),
     };
     Ok((metadata, Body::Node(Arc::new(node))))
+}
+
+/// All of them, where [`Metadata`] keeps a few. In a manifest, a value such as `true` may lack its quotes.
+pub(in crate::source) fn labels(json: &str) -> Labels {
+    #[derive(Deserialize)]
+    struct Object {
+        metadata: Labelled,
+    }
+    #[derive(Deserialize)]
+    struct Labelled {
+        labels: BTreeMap<String, serde_json::Value>,
+    }
+    let written = serde_json::from_str::<Object>(json).map(|it| it.metadata.labels).unwrap_or_default();
+    let values = written.into_iter().filter(|(_, value)| !value.is_null());
+    values.map(|(label, value)| (label, value.as_str().map_or_else(|| value.to_string(), str::to_owned))).collect()
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::{Aside, Metadata, Problems, Text, from_json, list, text, timestamp};
-use crate::model::{Pod, is_dns_label};
+use super::{Aside, Metadata, Problems, Text, from_json, list, text, text_or_boolean, timestamp};
+use crate::model::{DnsPolicy, Pod, Resolver, is_dns_label};
 
 #[derive(Deserialize)]
 #[serde(bound(deserialize = "'de: 'a"))]
@@ -30,7 +30,15 @@ struct Spec<'a> {
 #[serde(bound(deserialize = "'de: 'a"))]
 struct DnsConfig<'a> {
     searches: Option<Vec<Text<'a>>>,
-    options: Option<Vec<Named<'a>>>,
+    options: Option<Vec<ResolverOption<'a>>>,
+}
+
+#[derive(Deserialize)]
+#[serde(bound(deserialize = "'de: 'a"))]
+struct ResolverOption<'a> {
+    name: Option<Text<'a>>,
+    #[serde(default, deserialize_with = "text_or_boolean")]
+    value: Option<Text<'a>>,
 }
 
 #[derive(Deserialize)]
@@ -86,14 +94,14 @@ fn pod(Wire { metadata, spec, status }: &Wire, node_name: &str) -> Option<Pod> {
         started: timestamp(&status.start_time),
         is_on_host_network: spec.host_network == Some(true),
         is_terminating: metadata.deletion_timestamp.is_some(),
-        searches_as_usual: searches_as_usual(spec),
+        resolver: resolver(spec),
     };
     pod.addresses.sort_unstable();
     pod.addresses.dedup();
     Some(pod)
 }
 
-fn searches_as_usual(spec: &Spec) -> bool {
+fn resolver(spec: &Spec) -> Resolver {
     let has = |all: &Option<Vec<Named>>, name| list(all).iter().any(|it| text(&it.name) == Some(name));
     let has_own_resolver = |container: &Container| {
         // glibc lets these variables override the file.
@@ -101,9 +109,21 @@ fn searches_as_usual(spec: &Spec) -> bool {
             || has(&container.env, "RES_OPTIONS")
             || list(&container.volume_mounts).iter().any(|mount| text(&mount.mount_path) == Some("/etc/resolv.conf"))
     };
-    matches!(text(&spec.dns_policy), None | Some("ClusterFirst" | "ClusterFirstWithHostNet"))
-        && spec.dns_config.as_ref().is_none_or(|own| list(&own.searches).is_empty() && !has(&own.options, "ndots"))
-        && !list(&spec.containers).iter().chain(list(&spec.init_containers)).any(has_own_resolver)
+    let (searches, options) =
+        spec.dns_config.as_ref().map(|it| (list(&it.searches), list(&it.options))).unwrap_or_default();
+    let ndots = options.iter().rfind(|option| text(&option.name) == Some("ndots"));
+    Resolver {
+        policy: match text(&spec.dns_policy) {
+            None | Some("ClusterFirst") if spec.host_network == Some(true) => DnsPolicy::Default,
+            None | Some("ClusterFirst" | "ClusterFirstWithHostNet") => DnsPolicy::ClusterFirst,
+            Some("None") => DnsPolicy::None,
+            Some(_) => DnsPolicy::Default,
+        },
+        searches: searches.iter().map(|Text(domain)| (&**domain).into()).collect(),
+        // glibc takes what is no number for 0.
+        ndots: ndots.map(|option| text(&option.value).and_then(|value| value.parse().ok()).unwrap_or(0)),
+        is_overridden: list(&spec.containers).iter().chain(list(&spec.init_containers)).any(has_own_resolver),
+    }
 }
 
 #[cfg(test)]
@@ -137,7 +157,7 @@ mod tests {
             (json!({"containers": [{}, {"env": [{"name": "RES_OPTIONS"}]}]}), false),
             (json!({"initContainers": [{"volumeMounts": [{"mountPath": "/etc/resolv.conf"}]}]}), false),
         ] {
-            assert_eq!(decoded(spec.clone(), "Running").unwrap().searches_as_usual, is_usual, "{spec}");
+            assert_eq!(decoded(spec.clone(), "Running").unwrap().resolver.searches_as_usual(), is_usual, "{spec}");
         }
     }
 }

@@ -13,7 +13,9 @@ use tokio::sync::watch;
 use super::ManifestError;
 use super::file::Contents;
 use crate::cache::Event;
-use crate::model::{Clusterset, Kind, NetworkPolicy, NodePods, Policies, PolicyKind, Unreadable, Watched};
+use crate::model::{
+    Body, Clusterset, Kind, Labels, NetworkPolicy, NodePods, Policies, PolicyKind, Unreadable, Watched,
+};
 use crate::source::{Feed, SourceHealth};
 use crate::text_file;
 
@@ -68,6 +70,19 @@ impl ManifestFolder {
             age: self.0.last_read.lock().map(|instant| instant.elapsed()),
             faults: self.0.faults.lock().values().cloned().collect(),
         }
+    }
+
+    /// It reads the files, which [`Self::run`] then need not do again.
+    pub(in crate::source) fn node_labels(&self) -> Labels {
+        let mut listing = Listing::new();
+        if list(&self.0.path, MAX_DEPTH, &mut listing).is_ok() {
+            self.0.load(&listing);
+        }
+        let files = self.0.files.lock();
+        let mut objects = files.values().flat_map(|(_, file)| &file.manifest.objects).rev();
+        let labels =
+            objects.find_map(|it| if let Body::Node(node) = &it.body { Some(node.labels.clone()) } else { None });
+        labels.unwrap_or_default()
     }
 
     pub(in crate::source) fn network_policies(&self) -> Vec<NetworkPolicy> {

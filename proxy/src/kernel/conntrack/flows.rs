@@ -11,6 +11,7 @@ use portolan_common::model::{Family, Protocol};
 
 use crate::kernel::netlink::{Attributes, Netlink, RawNetfilter, nested, netfilter_message};
 use crate::plan::Address;
+use crate::plan::traffic::Path;
 
 // From linux/netfilter/nfnetlink_conntrack.h.
 const TUPLE_ORIGINAL: u16 = 1;
@@ -18,6 +19,8 @@ const TUPLE_REPLY: u16 = 2;
 const STATUS: u16 = 3;
 const PROTOCOL_INFO: u16 = 4;
 const TIMEOUT: u16 = 7;
+const COUNTERS: [u16; 2] = [9, 10];
+const BYTES: u16 = 2;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
 const FILTER: u16 = 25;
@@ -74,6 +77,33 @@ pub(super) struct Progress {
     pub expires_in: Duration,
 }
 
+/// A flow that was sent elsewhere than its client asked.
+pub(super) struct Translated {
+    pub id: FlowId,
+    pub path: Path,
+    pub is_answered: bool,
+    /// From the client and to it, if the kernel counts them.
+    pub bytes: Option<[u64; 2]>,
+}
+
+/// The kernel's id, which is a hash, and the client's port.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct FlowId(pub u32, pub u16);
+
+impl Translated {
+    pub fn decode(entry: Attributes<'_>) -> Option<Self> {
+        let Tuples { protocol, original: [client, asked], reply: [backend, _], .. } = Tuples::of(entry)?;
+        let bytes = |kind| entry.nested(kind)?.array(BYTES).map(u64::from_be_bytes);
+        (backend != asked).then_some(())?;
+        Some(Self {
+            id: FlowId(u32::from_ne_bytes(entry.array(ID)?), client.port()),
+            path: Path { frontend: Address { ip: asked.ip(), protocol, port: asked.port() }, backend: Some(backend) },
+            is_answered: entry.array(STATUS).is_some_and(|status| u32::from_be_bytes(status) & SEEN_REPLY != 0),
+            bytes: bytes(COUNTERS[0]).zip(bytes(COUNTERS[1])).map(Into::into),
+        })
+    }
+}
+
 pub(super) struct Flows {
     lister: Netlink,
     deleter: Netlink,
@@ -115,6 +145,14 @@ impl Flows {
         let request = netfilter_message(Some(filter.family), request(filter, Some(CONFIRMED | SEEN_REPLY)));
         self.lister.dump(&request, |entry: RawNetfilter| {
             decode_connection(entry.attributes()).into_iter().for_each(|(connection, _)| each(connection));
+        })
+    }
+
+    /// Hands each to `each` as it is listed.
+    pub fn translated(&mut self, mut each: impl FnMut(Translated)) -> io::Result<()> {
+        let request = netfilter_message(None, ConntrackMessage::Other { message_type: GET, attributes: Vec::new() });
+        self.lister.dump(&request, |entry: RawNetfilter| {
+            Translated::decode(entry.attributes()).into_iter().for_each(&mut each)
         })
     }
 

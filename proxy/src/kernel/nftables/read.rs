@@ -121,13 +121,28 @@ fn elements_of(netlink: &mut Netlink, family: Family, set: Set) -> io::Result<Op
 
 /// The packets that a set has counted for each backend of a port. `None` stands for anything else in it.
 pub fn counters(netlink: &mut Netlink, family: Family, set: Set) -> io::Result<Vec<Option<(Tag, Peer, u64)>>> {
+    list(netlink, family, set, |element| {
+        let (tag, peer) = decode_counted(family, element.nested(KEY)?.bytes(VALUE)?)?;
+        Some((tag, peer, packets(element)?))
+    })
+}
+
+/// The packets that each frontend has lately had no backend for.
+pub fn turned_away(netlink: &mut Netlink, family: Family) -> io::Result<Vec<(Address, u64)>> {
+    let listed = list(netlink, family, Set::TurnedAway, |element| {
+        match Key::decode(Set::Frontends, family, element.nested(KEY)?.bytes(VALUE)?, None)? {
+            Key::Frontend(address) => Some((address, packets(element)?)),
+            _ => None,
+        }
+    });
+    Ok(listed?.into_iter().flatten().collect())
+}
+
+fn packets(element: Attributes<'_>) -> Option<u64> {
     const EXPRESSION: u16 = 7;
     const EXPRESSION_DATA: u16 = 2;
     const PACKETS: u16 = 2;
-    list(netlink, family, set, |element| {
-        let (tag, peer) = decode_counted(family, element.nested(KEY)?.bytes(VALUE)?)?;
-        Some((tag, peer, u64::from_be_bytes(element.nested(EXPRESSION)?.nested(EXPRESSION_DATA)?.array(PACKETS)?)))
-    })
+    element.nested(EXPRESSION)?.nested(EXPRESSION_DATA)?.array(PACKETS).map(u64::from_be_bytes)
 }
 
 fn list<T>(

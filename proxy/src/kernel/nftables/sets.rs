@@ -68,6 +68,8 @@ pub enum Set {
     Slow,
     /// The addresses whose flows IPVS has balanced lately.
     SentToIpvs,
+    /// Counts the first packets that each frontend had no backend for.
+    TurnedAway,
     /// Of the table that resets connections: their clients' packets.
     Stuck,
 }
@@ -79,7 +81,7 @@ pub enum Values {
 }
 
 impl Set {
-    pub const OF_HANDSHAKES: [Self; 12] = [
+    pub const OF_HANDSHAKES: [Self; 13] = [
         Self::Tried,
         Self::TriedByOthers,
         Self::Answered,
@@ -92,6 +94,7 @@ impl Set {
         Self::Hurried,
         Self::Slow,
         Self::SentToIpvs,
+        Self::TurnedAway,
     ];
 
     /// Those that every table of Services has.
@@ -114,7 +117,7 @@ impl Set {
 
     pub fn key(self) -> &'static [Field] {
         match self {
-            Self::Frontends => &[Destination, Protocol, Port],
+            Self::Frontends | Self::TurnedAway => &[Destination, Protocol, Port],
             Self::NodePorts => &[Protocol, Port],
             Self::ClusterIps | Self::Lease | Self::SentToIpvs => &[Destination],
             Self::Backends => &[Tag, Protocol, Random(2)],
@@ -179,6 +182,7 @@ impl fmt::Display for Set {
             Self::Hurried => "hurried",
             Self::Slow => "slow",
             Self::SentToIpvs => "sent_to_ipvs",
+            Self::TurnedAway => "turned_away",
             Self::Stuck => "stuck",
         })
     }

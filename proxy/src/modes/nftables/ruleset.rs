@@ -1,6 +1,7 @@
 //! The rules of nftables mode. They depend on the [`Host`] alone: Services are elements of the sets.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
+use std::time::Duration;
 
 use ipnet::IpNet;
 use netlink_packet_netfilter::nftables::InetHookNumber::{Forward, LocalOut, PostRouting, PreRouting};
@@ -23,6 +24,8 @@ const TRANSLATED_PRIORITY: i32 = -99;
 pub const SOURCE_CHAIN: &str = "source_nat";
 /// More than half of a size class's slots are filled, so all draws miss less than once in 65,536 times.
 const DRAWS: usize = 16;
+/// How long a frontend's count of packets with no backend outlasts the last of them.
+const TURNED_AWAY_FOR: Duration = Duration::from_secs(60);
 
 /// Without `parts`, there is no failover.
 pub fn chains(host: &Host, family: Family, parts: Option<&Parts>) -> Vec<Chain> {
@@ -32,7 +35,7 @@ pub fn chains(host: &Host, family: Family, parts: Option<&Parts>) -> Vec<Chain> 
     chains.extend([
         rules.follow_affinity(false, failover.as_ref()),
         rules.follow_affinity(true, failover.as_ref()),
-        rules.service(),
+        rules.service(parts.is_some_and(|parts| parts.counters)),
         rules.lookup(),
         rules.remember(),
     ]);
@@ -84,7 +87,7 @@ impl Rules<'_> {
         Chain::new("lookup", [self.rule().tag_from(Set::Frontends).goto("service")].into_iter().chain(node_ports))
     }
 
-    fn service(&self) -> Chain {
+    fn service(&self, has_counters: bool) -> Chain {
         const POLICY: u32 = Tag::EXTERNAL | Tag::LOCAL;
         const STICKY: u32 = Tag::AFFINITY | Tag::LOCAL;
         let mark = self.host.masquerade_mark;
@@ -109,11 +112,10 @@ impl Rules<'_> {
 
         // A packet's look-ups can straddle a commit, and so miss every size class. Slot 0 is never empty, but one
         // look-up can miss it too at the instant that it is replaced.
-        rules.extend([
-            self.draw(0, self.rule()),
-            self.draw(0, self.rule()),
-            self.rule().found_in(Set::Elsewhere).drop(),
-        ]);
+        rules.extend([self.draw(0, self.rule()), self.draw(0, self.rule())]);
+        // Such a packet never gets a conntrack entry, from which all other traffic is counted.
+        rules.extend(has_counters.then(|| self.rule().count(Set::TurnedAway, Set::TurnedAway.key(), TURNED_AWAY_FOR)));
+        rules.push(self.rule().found_in(Set::Elsewhere).drop());
         rules.extend(self.rule().refuse());
         Chain::new("service", rules)
     }

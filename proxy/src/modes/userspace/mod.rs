@@ -9,6 +9,7 @@ mod frontends;
 mod listener;
 mod refusal;
 mod relay;
+mod relayed;
 mod shortfall;
 mod stuck;
 mod target;
@@ -31,11 +32,13 @@ use crate::modes::{Dataplane, periodic};
 use crate::plan::failover::Evidence;
 use crate::plan::{Address, Change, Host, Plans};
 use frontends::{Frontends, Scope};
+pub(crate) use relayed::Relayed;
 
 /// Dropping it ends its connections, and leaves its routes.
 pub(crate) struct Userspace {
     config: UserspaceConfig,
     scope: Scope,
+    relayed: Arc<Relayed>,
     /// `None` while there is nothing to serve.
     frontends: Option<Arc<Mutex<Frontends>>>,
 }
@@ -43,21 +46,34 @@ pub(crate) struct Userspace {
 impl Userspace {
     /// Needs no privilege, and looks at no route, as long as every frontend is a loopback address with a high port.
     pub fn start(config: &ProxyConfig) -> Result<Self, Error> {
-        let frontends = launch(&config.userspace, Scope::Everything)?;
-        Ok(Self { config: config.userspace.clone(), scope: Scope::Everything, frontends: Some(frontends) })
+        let mut mode = Self { scope: Scope::Everything, ..Self::loopback_node_ports(config) };
+        mode.launch()?;
+        Ok(mode)
     }
 
     /// Serves only the NodePorts of 127.0.0.1 and ::1, which the kernel modes cannot. It has no threads until the
     /// [`Host`] asks for those.
     pub fn loopback_node_ports(config: &ProxyConfig) -> Self {
-        Self { config: config.userspace.clone(), scope: Scope::LoopbackNodePorts, frontends: None }
+        Self {
+            config: config.userspace.clone(),
+            scope: Scope::LoopbackNodePorts,
+            relayed: Arc::default(),
+            frontends: None,
+        }
+    }
+
+    fn launch(&mut self) -> Result<(), Error> {
+        let workers = workers::Workers::start(&self.config, self.relayed.clone());
+        let workers = workers.map_err(Error::when("cannot start the userspace proxy"))?;
+        self.frontends = Some(periodic::every_second(Frontends::new(workers, self.scope), Frontends::maintain)?);
+        Ok(())
     }
 }
 
 impl Dataplane for Userspace {
     fn full_sync(&mut self, host: &Host, plans: &Plans) -> Result<(), Error> {
         if self.frontends.is_none() && host.node_ports_on_loopback {
-            self.frontends = Some(launch(&self.config, self.scope)?);
+            self.launch()?;
         }
         self.frontends.as_ref().map_or(Ok(()), |frontends| frontends.lock().full_sync(host, plans))
     }
@@ -83,6 +99,10 @@ impl Dataplane for Userspace {
         Ok(())
     }
 
+    fn relayed(&self) -> Option<Arc<Relayed>> {
+        Some(self.relayed.clone())
+    }
+
     fn stuck_resets(&self) -> u64 {
         self.frontends.as_ref().map_or(0, |frontends| frontends.lock().workers.shared.resets.load(Relaxed))
     }
@@ -92,9 +112,4 @@ impl Dataplane for Userspace {
 pub(crate) fn clean_up() -> Result<(), Error> {
     let swept = FrontendRoutes::open(Owner::Userspace).and_then(|mut routes| routes.sweep());
     swept.map_err(Error::when("cannot remove the routes of userspace mode"))
-}
-
-fn launch(config: &UserspaceConfig, scope: Scope) -> Result<Arc<Mutex<Frontends>>, Error> {
-    let workers = workers::Workers::start(config).map_err(Error::when("cannot start the userspace proxy"))?;
-    periodic::every_second(Frontends::new(workers, scope), Frontends::maintain)
 }

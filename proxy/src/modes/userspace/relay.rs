@@ -31,23 +31,25 @@ enum Broken {
     Receiver(io::Error),
 }
 
-pub(super) async fn relay(client: &TcpStream, backend: &TcpStream, pipes: &Pipes) {
+/// `count` is given the bytes from the client and to it, as they pass.
+pub(super) async fn relay(client: &TcpStream, backend: &TcpStream, pipes: &Pipes, count: impl Fn([u64; 2])) {
     let was_reset = AtomicBool::new(false);
-    let direction = async |from, to| match pump(from, to, pipes).await {
-        // A failed write took the error that the read would have had.
-        Ok(()) if was_reset.load(Ordering::Relaxed) => Err(()),
-        Ok(()) => {
-            let _ = SockRef::from(to).shutdown(Shutdown::Write);
-            Ok(())
-        }
-        Err(Broken::Sender) => Err(()),
-        // What the receiver said before it left is still to be delivered, by the other direction.
-        Err(Broken::Receiver(error)) => {
-            was_reset.fetch_or(error.kind() != ErrorKind::BrokenPipe, Ordering::Relaxed);
-            Ok(())
-        }
-    };
-    let outcome = tokio::try_join!(direction(client, backend), direction(backend, client));
+    let direction =
+        async |from, to, way: [u64; 2]| match pump(from, to, pipes, |length| count(way.map(|it| it * length))).await {
+            // A failed write took the error that the read would have had.
+            Ok(()) if was_reset.load(Ordering::Relaxed) => Err(()),
+            Ok(()) => {
+                let _ = SockRef::from(to).shutdown(Shutdown::Write);
+                Ok(())
+            }
+            Err(Broken::Sender) => Err(()),
+            // What the receiver said before it left is still to be delivered, by the other direction.
+            Err(Broken::Receiver(error)) => {
+                was_reset.fetch_or(error.kind() != ErrorKind::BrokenPipe, Ordering::Relaxed);
+                Ok(())
+            }
+        };
+    let outcome = tokio::try_join!(direction(client, backend, [1, 0]), direction(backend, client, [0, 1]));
     // A stream that was cut short must not look complete.
     if outcome.is_err() || was_reset.load(Ordering::Relaxed) {
         reset_on_close(client);
@@ -61,7 +63,7 @@ pub(super) fn reset_on_close(stream: &TcpStream) {
 }
 
 /// Returns at the end of the stream.
-async fn pump(from: &TcpStream, to: &TcpStream, pipes: &Pipes) -> Result<(), Broken> {
+async fn pump(from: &TcpStream, to: &TcpStream, pipes: &Pipes, count: impl Fn(u64)) -> Result<(), Broken> {
     let mut streaming = false;
     loop {
         poll_fn(|context| from.poll_read_ready(context)).await.map_err(|_| Broken::Sender)?;
@@ -72,7 +74,10 @@ async fn pump(from: &TcpStream, to: &TcpStream, pipes: &Pipes) -> Result<(), Bro
         match moved {
             // `splice` says the same of urgent data as of the end, so only a plain read is believed.
             Some(0) if !streaming => return Ok(()),
-            Some(length) => streaming = length >= COPY_SIZE,
+            Some(length) => {
+                count(length as u64);
+                streaming = length >= COPY_SIZE;
+            }
             None => {}
         }
     }

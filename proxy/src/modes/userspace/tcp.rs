@@ -17,6 +17,7 @@ use super::relay::{relay, reset_on_close};
 use super::stuck;
 use super::target::Target;
 use super::workers::Shared;
+use crate::plan::traffic::Traffic;
 use crate::plan::{Address, Plan};
 
 /// Backends that one connection tries at the most.
@@ -61,9 +62,11 @@ async fn connection(
     let Some((stream, backend)) = dial(&target, peer, has_spoken, &shared).await else {
         return reset_on_close(&client);
     };
+    let frontend = target.load().frontend.address;
+    let count = |bytes| shared.relayed.count(frontend, backend, Traffic::bytes(bytes));
     tokio::select! {
         biased;
-        () = relay(&client, &stream, &shared.pipes) => {}
+        () = relay(&client, &stream, &shared.pipes, count) => {}
         () = stuck::wait(&stream, backend, &target, &shared) => [&client, &stream].into_iter().for_each(reset_on_close),
     }
 }
@@ -88,6 +91,7 @@ async fn dial(
         // A backend that has come back meanwhile can have put its stand-ins out of the list.
         let again = has_changed.then(|| backends[first % backends.len()].socket());
         let backend = in_turn.find(|backend| !failed.contains(backend)).or(again)?;
+        shared.relayed.count(target.frontend.address, backend, Traffic::CONNECTION);
         match connect(plan, backend, has_spoken, shared).await {
             Ok(stream) => {
                 if !failed.is_empty() {
@@ -100,6 +104,7 @@ async fn dial(
             }
             Err(_) => {}
         }
+        shared.relayed.count(target.frontend.address, backend, Traffic::FAILURE);
         failed.push(backend);
         has_changed = !Arc::ptr_eq(&target, &current.load());
     }

@@ -17,9 +17,11 @@ use tokio::net::UdpSocket;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::AbortHandle;
 
+use super::relayed::Relayed;
 use super::target::Target;
 use super::workers::Shared;
 use crate::plan::Address;
+use crate::plan::traffic::Traffic;
 
 /// How long a new session waits for evicted ones to close their sockets.
 const EVICTION_WAIT: Duration = Duration::from_secs(1);
@@ -53,6 +55,7 @@ struct Flow {
     client: SocketAddr,
     /// Weak, so that closing the listener frees its address.
     listener: Weak<UdpSocket>,
+    frontend: Address,
     backend: SocketAddr,
     socket: UdpSocket,
     /// Microseconds from [`Sessions::epoch`].
@@ -74,7 +77,8 @@ pub(super) async fn serve(listener: Arc<UdpSocket>, target: Arc<ArcSwap<Target>>
             BUFFER.with_borrow_mut(|buffer| {
                 let (length, client) = listener.try_recv_from(buffer)?;
                 let (key, datagram) = (Key { listener: serial, client }, &buffer[..length]);
-                Ok((!sessions.forward(key, datagram, &target.load())).then(|| (key, datagram.to_vec())))
+                Ok((!sessions.forward(key, datagram, &target.load(), &shared.relayed))
+                    .then(|| (key, datagram.to_vec())))
             })
         });
         let Ok(Some((key, first))) = received.await else { continue };
@@ -105,9 +109,12 @@ async fn begin(
     let socket = Socket::new(Domain::for_address(backend), Type::DGRAM.nonblocking(), None)?;
     socket.connect(&backend.into())?;
     socket.send(first)?;
+    let frontend = target.frontend.address;
+    shared.relayed.count(frontend, backend, Traffic { bytes_sent: first.len() as u64, ..Traffic::CONNECTION });
     let flow = Arc::new(Flow {
         client,
         listener: Arc::downgrade(listener),
+        frontend,
         backend,
         socket: UdpSocket::from_std(socket.into())?,
         last_used: sessions.now().into(),
@@ -124,6 +131,7 @@ async fn relay_replies(flow: Arc<Flow>, shared: Arc<Shared>) {
             BUFFER.with_borrow_mut(|buffer| {
                 let length = flow.socket.try_recv(buffer)?;
                 flow.last_used.store(shared.sessions.now(), Ordering::Relaxed);
+                shared.relayed.count(flow.frontend, flow.backend, Traffic::bytes([0, length as u64]));
                 if let Some(listener) = flow.listener.upgrade() {
                     // A full buffer loses the datagram, as a router's would.
                     let _ = SockRef::from(&*listener).send_to(&buffer[..length], &flow.client.into());
@@ -154,13 +162,14 @@ impl Sessions {
     }
 
     /// `false` if the datagram needs a new session: there is none, or its backend has left or refuses.
-    fn forward(&self, key: Key, datagram: &[u8], target: &Target) -> bool {
+    fn forward(&self, key: Key, datagram: &[u8], target: &Target, relayed: &Relayed) -> bool {
         let Some(session) = self.sessions.get(&key) else { return false };
         let flow = &session.flow;
         flow.last_used.store(self.now(), Ordering::Relaxed);
         target.plan.keeps(flow.backend)
             && !SockRef::from(&flow.socket)
                 .send(datagram)
+                .inspect(|sent| relayed.count(flow.frontend, flow.backend, Traffic::bytes([*sent as u64, 0])))
                 .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
     }
 

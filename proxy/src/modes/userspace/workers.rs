@@ -16,6 +16,7 @@ use tokio::runtime::{Handle, Runtime};
 use super::affinity::Affinity;
 use super::budget::{self, Budget, Shares};
 use super::relay::Pipes;
+use super::relayed::Relayed;
 use super::udp::Sessions;
 use crate::plan::failover::{Counter, Counts, Evidence};
 use crate::plan::{Address, Host, Plan};
@@ -51,6 +52,7 @@ pub(super) struct Shared {
     counts: DashMap<(Address, SocketAddr), Counts, RandomState>,
     pub resets_stuck: AtomicBool,
     pub resets: AtomicU64,
+    pub relayed: Arc<Relayed>,
 }
 
 impl Shared {
@@ -80,7 +82,7 @@ impl Shared {
 }
 
 impl Workers {
-    pub fn start(config: &UserspaceConfig) -> io::Result<Self> {
+    pub fn start(config: &UserspaceConfig, relayed: Arc<Relayed>) -> io::Result<Self> {
         let files = budget::raise_file_limit()?;
         let shares = Shares::of(files, config);
         let shared = Arc::new(Shared {
@@ -97,6 +99,7 @@ impl Workers {
             counts: DashMap::default(),
             resets_stuck: AtomicBool::default(),
             resets: AtomicU64::default(),
+            relayed,
         });
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
         let mut builder = tokio::runtime::Builder::new_multi_thread();

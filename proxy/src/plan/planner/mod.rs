@@ -60,6 +60,11 @@ impl Planner {
         &self.plans
     }
 
+    /// The Service that gets a packet which the node has taken for one, and which may be for a NodePort.
+    pub(crate) fn service_at(&self, address: Address) -> Option<&ServiceKey> {
+        self.winner(address).or_else(|| self.winner(Address { ip: address.family().unspecified(), ..address }))
+    }
+
     /// Each Service that claims an address in vain, and why.
     pub(crate) fn conflicts(&self) -> impl Iterator<Item = (&ServiceKey, String)> {
         self.claims.iter().flat_map(move |(&address, claims)| {

@@ -1,5 +1,6 @@
 //! `/metrics`. Values are read when they are asked for, so that busy paths keep nothing but counters.
 
+mod breakdown;
 mod dns;
 mod page;
 mod process;
@@ -105,6 +106,7 @@ impl Collector for Metrics {
         self.daemon(page)?;
         self.cache(page)?;
         proxy::write(page, &self.published)?;
+        self.published.breakdown.read(|counts| breakdown::write(page, counts))?;
         if let Some(server) = &self.dns {
             dns::write(page, &server.stats())?;
             dns::paths(page, &self.published)?;

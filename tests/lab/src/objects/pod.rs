@@ -12,7 +12,7 @@ pub struct PodObject(Value);
 object!(PodObject);
 
 impl PodObject {
-    pub(crate) fn running(namespace: &str, name: &str, node: &str, Addresses { v4, v6 }: Addresses) -> Self {
+    pub fn running(namespace: &str, name: &str, node: &str, Addresses { v4, v6 }: Addresses) -> Self {
         let containers = json!([{"name": "main", "image": "none"}]);
         Self(json!({
             "apiVersion": "v1",

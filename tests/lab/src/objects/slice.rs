@@ -76,6 +76,10 @@ impl Endpoint {
         self.set("nodeName", name)
     }
 
+    pub fn pod(self, name: &str) -> Self {
+        self.set("targetRef", json!({"kind": "Pod", "name": name}))
+    }
+
     pub fn hostname(self, hostname: &str) -> Self {
         self.set("hostname", hostname)
     }
