@@ -101,26 +101,10 @@ pub fn measure_cost(session: &Session) -> anyhow::Result<()> {
             }
             anyhow::Ok((subject, site, daemon))
         };
-        let mut both = [start(Subject::Portolan, true)?, start(Subject::PortolanWithoutFailover, false)?];
-        // In userspace mode the relay has that CPU.
-        let echo_cpu = if mode == "nftables" { session.cpus.server } else { session.cpus.load };
-        for (figure, work, parallel, scale) in
-            [(connections, Work::Connections, CONNECTIONS, 1.0), (throughput, Work::Throughput, STREAMS, 8e-9)]
-        {
-            // Whoever goes first would otherwise pay for the backends' first packets alone.
-            for (_, site, _) in &both {
-                site.load(session, work, parallel, session.arguments.duration / 3, echo_cpu)?;
-            }
-            for _ in 0..session.arguments.rounds {
-                let done = turns::take(session, &mut both, |(_, site, _), duration| {
-                    Ok(site.load(session, work, parallel, duration, echo_cpu)?.per_second * duration.as_secs_f64())
-                })?;
-                for ((subject, ..), done) in both.iter().zip(done) {
-                    session.record(figure, *subject, done * scale / session.arguments.duration.as_secs_f64())?;
-                }
-                both.reverse();
-            }
-        }
+        let running = [start(Subject::Portolan, true)?, start(Subject::PortolanWithoutFailover, false)?];
+        let mut both = running.each_ref().map(|(subject, site, _)| (*subject, site));
+        turns::record_rates(session, connections, &mut both, (Work::Connections, CONNECTIONS, 1.0), mode)?;
+        turns::record_rates(session, throughput, &mut both, (Work::Throughput, STREAMS, 8e-9), mode)?;
     }
     Ok(())
 }

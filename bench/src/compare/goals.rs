@@ -70,6 +70,9 @@ pub fn goals(results: &Results) -> Vec<Goal> {
         (FailoverThroughput, PortolanWithoutFailover, AtLeast(0.97)),
         (FailoverRelayConnections, PortolanWithoutFailover, AtLeast(0.97)),
         (FailoverRelayThroughput, PortolanWithoutFailover, AtLeast(0.97)),
+        (LookingDns, Baseline, AtLeast(0.98)),
+        (LookingConnections, Baseline, AtLeast(0.98)),
+        (LookingRelayConnections, Baseline, AtLeast(0.98)),
     ] {
         hold(
             format!("{}, against {}", figure.title(), peer.name()),

@@ -4,6 +4,7 @@ mod api_cost;
 mod chart;
 mod dead_backend;
 mod goals;
+mod looking;
 mod lookups;
 mod machine;
 mod objects;
@@ -64,6 +65,8 @@ enum Part {
     DeadBackend,
     /// Healthy backends, with failover and without
     FailoverCost,
+    /// DNS and new connections, beside a daemon that `top` looks at, or beside --baseline
+    Looking,
     /// Portolan alone, at the sizes of --growth
     Growth,
 }
@@ -76,6 +79,9 @@ pub struct Arguments {
     /// The daemon to measure [default: `portolan` beside this program]
     #[arg(long, value_name = "FILE")]
     portolan: Option<PathBuf>,
+    /// Another build of the daemon, for the part `looking`
+    #[arg(long, value_name = "FILE", value_parser = existing_file)]
+    baseline: Option<PathBuf>,
     /// What to measure [default: everything]
     #[arg(long, value_enum, value_name = "PART", value_delimiter = ',')]
     only: Vec<Part>,
@@ -112,6 +118,10 @@ impl Arguments {
     fn wants(&self, part: Part) -> bool {
         self.only.is_empty() || self.only.contains(&part)
     }
+}
+
+fn existing_file(path: &str) -> std::io::Result<PathBuf> {
+    fs::canonicalize(path)
 }
 
 pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
@@ -171,7 +181,7 @@ fn run(session: &Session) -> anyhow::Result<()> {
             continue;
         }
         type Measure = fn(&Session) -> anyhow::Result<()>;
-        let parts: [(Part, Measure); 8] = [
+        let parts: [(Part, Measure); 9] = [
             (Part::Stack, stack::compare),
             (Part::Api, api_cost::compare),
             (Part::Dns, resolvers::compare),
@@ -180,6 +190,7 @@ fn run(session: &Session) -> anyhow::Result<()> {
             (Part::Userspace, relays::compare),
             (Part::DeadBackend, dead_backend::compare),
             (Part::FailoverCost, dead_backend::measure_cost),
+            (Part::Looking, looking::compare),
         ];
         parts.iter().filter(|(part, _)| arguments.wants(*part)).try_for_each(|(_, measure)| measure(session))?;
         stack::compare_connections(session)?;

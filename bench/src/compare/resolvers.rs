@@ -30,16 +30,17 @@ const STEADY_RATE: u32 = 2000;
 const SLICES_A_SECOND: u32 = 200;
 const CHURNING_SERVICES: u32 = 1000;
 
+#[derive(Clone, Copy)]
 struct Server<'a> {
     subject: Subject,
     address: SocketAddr,
     process: &'a Process,
 }
 
-struct Bench<'a> {
+pub struct Bench<'a> {
     session: &'a Session<'a>,
     portolan: Portolan,
-    site: Site,
+    pub site: Site,
     services: Vec<ServiceName>,
     mix: Vec<Question>,
 }
@@ -121,9 +122,13 @@ fn external_questions(session: &Session) -> anyhow::Result<Vec<Question>> {
 
 impl<'a> Bench<'a> {
     fn new(session: &'a Session) -> anyhow::Result<Self> {
+        Self::with(session, |site| session.launch_portolan(site, "auto"))
+    }
+
+    pub fn with(session: &'a Session, launch: impl FnOnce(&Site) -> Portolan) -> anyhow::Result<Self> {
         eprintln!("starting DNS on a new node");
         let site = Site::new(session)?;
-        let portolan = pinned(session.cpus.server, || session.launch_portolan(&site, "auto"))?;
+        let portolan = pinned(session.cpus.server, || launch(&site))?;
         let services: Vec<_> = (0..session.size()).map(|number| Numbered(number).in_dns()).collect();
         let mix = Names { services: &services, ..NO_NAMES }.questions(Workload::Mix)?;
         let last = Numbered(session.size() - 1);
@@ -138,29 +143,41 @@ impl<'a> Bench<'a> {
         Server { subject: Subject::Portolan, address: CLUSTER_DNS, process: &self.portolan }
     }
 
-    /// A shorter run comes first, to fill the caches.
+    pub fn with_the_mix(
+        &self,
+        subject: Subject,
+    ) -> anyhow::Result<Entrant<'_, impl FnMut(Duration) -> anyhow::Result<f64>>> {
+        self.entrant(Server { subject, ..self.ours() }, &self.mix)
+    }
+
     fn saturate(&self, figure: Figure, loads: &[(&Server, &[Question])]) -> anyhow::Result<()> {
+        let entrants = loads.iter().map(|(server, questions)| self.entrant(**server, questions));
+        turns::record_per_cpu_second(self.session, figure, &mut entrants.collect::<anyhow::Result<Vec<_>>>()?)
+    }
+
+    /// A shorter run comes first, to fill the caches.
+    fn entrant<'s>(
+        &'s self,
+        server: Server<'s>,
+        questions: &[Question],
+    ) -> anyhow::Result<Entrant<'s, impl FnMut(Duration) -> anyhow::Result<f64> + use<'s, 'a>>> {
         let (session, pace) = (self.session, Pace::Closed { in_flight: IN_FLIGHT });
-        let mut entrants = Vec::new();
-        for &(server, questions) in loads {
-            self.ask(server.address, questions, pace, session.arguments.duration / 3)?;
-            let mut questions = questions.to_vec();
-            let turn = move |duration| {
-                let run = self.ask(server.address, &questions, pace, duration)?;
-                // The next turn goes on from here, or a small cache would hold all that it is asked.
-                let next = run.sent as usize % questions.len();
-                questions.rotate_left(next);
-                if run.generator_was_the_limit {
-                    let name = server.subject.name();
-                    session.remark(format!(
-                        "The DNS load generator was the limit for {name}. Figures count the server's CPU time."
-                    ))?;
-                }
-                Ok(run.right as f64)
-            };
-            entrants.push(Entrant { subject: server.subject, process: server.process, turn });
-        }
-        turns::record_per_cpu_second(session, figure, &mut entrants)
+        self.ask(server.address, questions, pace, session.arguments.duration / 3)?;
+        let mut questions = questions.to_vec();
+        let turn = move |duration| {
+            let run = self.ask(server.address, &questions, pace, duration)?;
+            // The next turn goes on from here, or a small cache would hold all that it is asked.
+            let next = run.sent as usize % questions.len();
+            questions.rotate_left(next);
+            if run.generator_was_the_limit {
+                let name = server.subject.name();
+                session.remark(format!(
+                    "The DNS load generator was the limit for {name}. Figures count the server's CPU time."
+                ))?;
+            }
+            Ok(run.right as f64)
+        };
+        Ok(Entrant { subject: server.subject, process: server.process, turn })
     }
 
     /// The harness and dnsperf take turns to ask a server that both can saturate, for names that its cache holds.

@@ -18,7 +18,7 @@ pub struct Session<'a> {
     pub cluster: Cluster,
     pub api: Api,
     pub cpus: Cpus,
-    portolan: PathBuf,
+    pub portolan: PathBuf,
     size: Cell<u32>,
     results: RefCell<Results>,
 }

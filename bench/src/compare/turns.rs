@@ -6,6 +6,8 @@ use portolan_lab::Process;
 
 use super::results::{Figure, Spread, Subject};
 use super::session::Session;
+use super::site::Site;
+use crate::proxy::Work;
 use crate::sys::clock::process_cpu;
 
 const TURN: Duration = Duration::from_millis(300);
@@ -36,6 +38,32 @@ pub fn medians<T>(
     let mut figures: Vec<_> = all.iter().map(|one| (one, Vec::new())).collect();
     take(session, &mut figures, |(one, own), duration| turn(one, duration).inspect(|figure| own.push(*figure)))?;
     Ok(figures.into_iter().filter_map(|(_, own)| Some(Spread::of(own)?.median)).collect())
+}
+
+/// All rounds of one load through two proxies of one `mode`: its work, how many at a time, and the unit's scale.
+pub fn record_rates(
+    session: &Session,
+    figure: Figure,
+    both: &mut [(Subject, &Site); 2],
+    (work, parallel, scale): (Work, u16, f64),
+    mode: &str,
+) -> anyhow::Result<()> {
+    // In userspace mode the relay has that CPU.
+    let echo_cpu = if mode == "nftables" { session.cpus.server } else { session.cpus.load };
+    // Whoever goes first would otherwise pay for the backends' first packets alone.
+    for (_, site) in &*both {
+        site.load(session, work, parallel, session.arguments.duration / 3, echo_cpu)?;
+    }
+    for _ in 0..session.arguments.rounds {
+        let done = take(session, both, |(_, site), duration| {
+            Ok(site.load(session, work, parallel, duration, echo_cpu)?.per_second * duration.as_secs_f64())
+        })?;
+        for ((subject, _), done) in both.iter().zip(done) {
+            session.record(figure, *subject, done * scale / session.arguments.duration.as_secs_f64())?;
+        }
+        both.reverse();
+    }
+    Ok(())
 }
 
 pub struct Entrant<'a, Turn> {

@@ -31,7 +31,7 @@ fn a_short_run_gives_every_figure_goal_and_chart() {
     let (results, table) = (results(out.path()), String::from_utf8(output.stdout).unwrap());
     let samples = results["samples"].as_array().unwrap();
     let distinct = |key| samples.iter().map(|sample| sample[key].to_string()).collect::<BTreeSet<_>>().len();
-    assert_eq!([distinct("figure"), distinct("subject"), distinct("services")], [26, 15, 2]);
+    assert_eq!([distinct("figure"), distinct("subject"), distinct("services")], [29, 16, 2]);
     // Only a proxy that does nothing about a dead backend is sure to lose or delay a connection.
     let is_a_loss =
         |sample: &Value| sample["figure"] == "dead-backend-failures" || sample["figure"] == "dead-backend-delays";
