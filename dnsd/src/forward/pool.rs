@@ -32,17 +32,17 @@ impl Pool {
 
     /// The reply with the query's id. The caller limits the time.
     pub async fn exchange(&self, query: &[u8]) -> io::Result<Vec<u8>> {
-        let (mut failures, mut first_failure) = (0, None);
+        let (mut failures, mut last_failure) = (0, None);
         loop {
             match self.attempt(query, failures > 0).await {
                 Ok(reply) => return Ok(reply),
                 // Servers close a connection when it idles, or after so many queries.
                 Err(Lost { had_answered: true, .. }) => {}
-                // Of connections that were opened together, a server at its limit may have taken any one.
-                Err(Lost { opened, .. }) if first_failure.is_some_and(|first| opened < first) => {}
+                // Connections that were open together count once, since a server at its limit may have taken any one.
+                Err(Lost { opened, .. }) if last_failure.is_some_and(|last| opened < last) => {}
                 Err(_) if failures + 1 < MAX_FAILURES => {
                     failures += 1;
-                    first_failure.get_or_insert_with(Instant::now);
+                    last_failure = Some(Instant::now());
                 }
                 Err(Lost { cause, .. }) => return Err(io::Error::other(cause)),
             }

@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
@@ -179,6 +179,34 @@ fn an_upstream_that_takes_one_connection_answers_a_burst_whichever_it_takes() {
         });
         assert_all_resolve(&dns, "n", 24);
     }
+}
+
+#[test]
+fn connections_that_were_open_together_count_as_one_failure_on_a_retry_too() {
+    let accepted = Arc::new(AtomicUsize::new(0));
+    let (count, third_has_ended) = (accepted.clone(), AtomicBool::new(false));
+    // The first query is lost on three connections, of which the second and third were open together.
+    let dns = over_tcp(move |number, stream| {
+        count.fetch_add(1, SeqCst);
+        match number {
+            0 => {}
+            1 => wait_until("the last connection", || count.load(SeqCst) >= 4),
+            2 => {
+                queries(stream).take(2).for_each(drop);
+                third_has_ended.store(true, SeqCst);
+            }
+            _ => {
+                wait_until("the third connection's end", || third_has_ended.load(SeqCst));
+                queries(stream).for_each(|query| write(stream, &answer(&query, [1], 60)));
+            }
+        }
+    });
+    let clients = [2, 3, 4].map(|connections| {
+        let client = dns.send(&query(&format!("n{connections}.test")));
+        wait_until("its connection", || accepted.load(SeqCst) >= connections);
+        client
+    });
+    assert_eq!(clients.map(|client| hosts(&receive(&client))), [[1]; 3]);
 }
 
 #[test]
