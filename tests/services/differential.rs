@@ -6,7 +6,7 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 use crate::case::{ALL_FRONTENDS, Case, EVERYONE, Sights, dropped};
-use crate::observe::{catch_up, start};
+use crate::observe::{catch_up, start, start_kube_proxy};
 use crate::path::{Path, sample, silence};
 use crate::scene::{Client, OTHER_TARGET_PORT, Scene, Server, ZONE};
 use crate::subject::{Settings, Subject};
@@ -38,8 +38,7 @@ fn random_services_reach_the_same_backends_from_the_same_sources_as_under_kube_p
         scene.node.run("nft", &["flush", "ruleset"]);
         scene.node.run("conntrack", &["--flush"]);
 
-        let _kube_proxy = Subject::KubeProxy.start(&scene.node, &scene.cluster, &Settings::default());
-        catch_up(&scene);
+        let _kube_proxy = start_kube_proxy(&scene, &Settings::default());
         let theirs = survey(&scene, &cases);
 
         let kinds: std::collections::BTreeSet<_> = theirs.iter().map(|(_, path)| &path.seen).collect();

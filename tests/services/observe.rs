@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use portolan_lab::{Protocol, is_emulated, wait_for};
+use portolan_lab::{Protocol, is_emulated, wait_for, wait_until};
 
 use crate::case::{Case, Frontend, Sights, dropped};
 use crate::differences;
 use crate::path::{Path, sample, silence};
-use crate::scene::{Client, Scene, Server};
+use crate::scene::{Client, Scene, Server, ZONE};
 use crate::subject::{Proxy, Settings, Subject};
 
 /// Each path is tried this often at least, to show backends that should get nothing. A row has four paths or six.
@@ -53,10 +53,24 @@ pub fn wait_for_rows(scene: &Scene, case: &Case) {
 }
 
 pub fn start(scene: &Scene, settings: &Settings) -> Proxy {
-    let proxy = scene.subject.start(&scene.node, &scene.cluster, settings);
-    // Portolan is held to its word that it is ready. kube-proxy may still have a full sync to come.
     if scene.subject == Subject::KubeProxy {
-        catch_up(scene);
+        return start_kube_proxy(scene, settings);
+    }
+    // Portolan is held to its word that it is ready.
+    scene.subject.start(&scene.node, &scene.cluster, settings)
+}
+
+pub fn start_kube_proxy(scene: &Scene, settings: &Settings) -> Proxy {
+    // A race in its start can make kube-proxy 1.34 miss the node's zone until that changes.
+    scene.cluster.apply(scene.node_object().zone("unset"));
+    let proxy = Subject::KubeProxy.start(&scene.node, &scene.cluster, settings);
+    scene.cluster.apply(scene.node_object());
+    let endpoints = [scene.endpoint(Server::Remote1).for_zone(ZONE), scene.endpoint(Server::Remote2).for_zone("unset")];
+    let marker = Case::new(scene, &format!("marker-{}", scene.next_number())).endpoints(endpoints);
+    marker.apply();
+    for target in marker.targets(Frontend::ClusterIp) {
+        let answer = || scene.probe(Client::Host, Protocol::Udp, target).timeout(silence() / 5).send().answer();
+        wait_until("kube-proxy to follow the zone", || answer().is_ok_and(|it| it.backend == Server::Remote1.name()));
     }
     proxy
 }
