@@ -24,10 +24,13 @@ enum State {
 
 pub fn entries(time: Timestamp, ServiceChange { key, old, new }: &ServiceChange) -> impl Iterator<Item = Entry> {
     let (old, new) = (old.as_deref(), new.as_deref());
-    let of_spec = match (old.map(|it| describe(&it.spec)), new.map(|it| describe(&it.spec))) {
-        (None, Some(new)) => Some(format!("created: {new}")),
-        (Some(old), None) => Some(format!("deleted: {old}")),
-        (Some(old), Some(new)) if old != new => Some(format!("changed to: {new}. It was: {old}")),
+    let of_spec = match (old.map(|it| &it.spec), new.map(|it| &it.spec)) {
+        (None, Some(new)) => Some(format!("created: {}", describe(new))),
+        (Some(old), None) => Some(format!("deleted: {}", describe(old))),
+        (Some(old), Some(new)) if old != new => {
+            let (old, new) = (describe(old), describe(new));
+            (old != new).then(|| format!("changed to: {new}. It was: {old}"))
+        }
         _ => None,
     };
     let texts = [(Kind::Service, of_spec), (Kind::Backends, backends(old, new))].into_iter();
@@ -48,7 +51,7 @@ fn describe(spec: &ServiceSpec) -> String {
     parts.join("; ")
 }
 
-/// Only the slices that differ are compared, so that a change costs little however large the Service is.
+/// Only the slices that differ are compared. The other slices' endpoints are merely counted.
 fn backends(old: Option<&Service>, new: Option<&Service>) -> Option<String> {
     let (before, after) = (only_in(old, new), only_in(new, old));
     let (was, is) = (states(&before), states(&after));
@@ -70,11 +73,11 @@ fn backends(old: Option<&Service>, new: Option<&Service>) -> Option<String> {
     if had != has && !had.is_empty() && !has.is_empty() {
         parts.push(format!("target ports {}, and not {}", listed(has), listed(had)));
     }
-    let (ready, all) = new
-        .iter()
-        .flat_map(|it| it.endpoints())
-        .fold((0, 0), |(ready, all), it| (ready + u32::from(it.ready), all + 1));
-    (!parts.is_empty()).then(|| format!("{} ({ready} of {all} ready)", parts.join("; ")))
+    (!parts.is_empty()).then(|| {
+        let endpoints = new.iter().flat_map(|it| it.endpoints());
+        let (ready, all) = endpoints.fold((0, 0), |(ready, all), it| (ready + u32::from(it.ready), all + 1));
+        format!("{} ({ready} of {all} ready)", parts.join("; "))
+    })
 }
 
 fn only_in<'a>(service: Option<&'a Service>, other: Option<&Service>) -> Vec<&'a Slice> {
