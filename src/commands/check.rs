@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use portolan_common::config::{Config, NodeConfig};
+use portolan_common::config::{Config, Difference, NodeConfig};
 use portolan_common::model::Labels;
 use portolan_common::source::UserApi;
 use portolan_import::{Checked, Input};
@@ -74,10 +74,7 @@ fn labels(Check { labels, node, kubeconfig, context, .. }: &Check) -> anyhow::Re
 
 fn for_node(shared: Config, NodeConfig { config, overrides }: NodeConfig) -> ForNode {
     let overridden = config.differences_from(&Config { node_overrides: Vec::new(), ..shared });
-    let mut settings = config.without_defaults();
-    overridden
-        .iter()
-        .for_each(|it| *it.key.split('.').fold(&mut settings, |section, name| &mut section[name]) = it.new.clone());
+    let settings = Difference::new_values(config.differences_from(&Config::default()).iter().chain(&overridden));
     ForNode {
         overrides,
         hash: config.hash(),

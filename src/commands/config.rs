@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use portolan_common::config::Config;
+use portolan_common::config::{Config, is_section};
 use serde_json::Value;
 
 use super::fleet::Daemons;
@@ -49,7 +49,7 @@ fn section(
 ) -> fmt::Result {
     let margin = "  ".repeat(path.matches('.').count());
     for (name, value) in keys.as_object().into_iter().flatten() {
-        if defaults[name].as_object().is_some_and(|keys| !keys.is_empty()) {
+        if is_section(&defaults[name]) {
             writeln!(f, "{margin}{name}:")?;
             section(f, value, &defaults[name], &format!("{path}{name}."), comment)?;
             continue;

@@ -31,19 +31,30 @@ impl Config {
 
     /// Only the keys that are not at their defaults, so that a release which lacks the others can read it.
     pub fn without_defaults(&self) -> Value {
+        Difference::new_values(&self.differences_from(&Self::default()))
+    }
+}
+
+impl Difference {
+    /// Only these keys, each in its section.
+    pub fn new_values<'a>(all: impl IntoIterator<Item = &'a Self>) -> Value {
         let mut keys = Value::Object(serde_json::Map::new());
-        for Difference { key, new, .. } in self.differences_from(&Self::default()) {
-            *key.split('.').fold(&mut keys, |section, name| &mut section[name]) = new;
+        for Self { key, new, .. } in all {
+            *key.split('.').fold(&mut keys, |section, name| &mut section[name]) = new.clone();
         }
         keys
     }
 }
 
-/// The `defaults` tell sections from maps, which are empty there.
+/// Tells a section from a map by the key's default, which is empty for a map.
+pub fn is_section(default: &Value) -> bool {
+    default.as_object().is_some_and(|keys| !keys.is_empty())
+}
+
 fn differences(defaults: &Value, old: &Value, new: &Value) -> Vec<Difference> {
     let of_key = |(name, default): (&String, &Value)| match (&old[name], &new[name]) {
         (old, new) if old == new => Vec::new(),
-        (old, new) if default.as_object().is_some_and(|keys| !keys.is_empty()) => {
+        (old, new) if is_section(default) => {
             let inner = differences(default, old, new).into_iter();
             inner.map(|it| Difference { key: format!("{name}.{}", it.key), ..it }).collect()
         }

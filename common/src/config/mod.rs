@@ -19,7 +19,7 @@ use std::path::Path;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use compare::Difference;
+pub use compare::{Difference, is_section};
 pub use dns::*;
 pub use document::Document;
 pub use error::{ConfigError, Fault};
@@ -146,7 +146,8 @@ pub struct MetricsConfig {
     /// Whether connections and failures are counted for each namespace, and so are its pods' DNS queries. Those need
     /// the right to watch Pods.
     pub per_namespace: bool,
-    /// The most series that each of those two may add. What finds no room is counted under the name `(other)`.
+    /// The most series that `perService` and `perNamespace` may each add. What finds no room is counted under the name
+    /// `(other)`.
     pub max_series: u16,
 }
 

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Config, Document, Fault, Faults, schema};
+use super::{Config, Document, Fault, Faults, is_section, schema};
 use crate::model::{Labels, is_dns_label};
 
 const MAX_OVERRIDES: usize = 64;
@@ -106,7 +106,7 @@ fn merge(into: &mut Value, from: Value, defaults: &Value) {
         (Value::Object(into), Value::Object(from)) => {
             for (key, value) in from {
                 let default = &defaults[&key];
-                match (value, default.as_object().is_some_and(|keys| !keys.is_empty())) {
+                match (value, is_section(default)) {
                     (Value::Null, true) => {}
                     (Value::Null, false) => drop(into.remove(&key)),
                     (value, _) => merge(into.entry(key).or_insert(Value::Null), value, default),

@@ -34,7 +34,7 @@ pub async fn name(
     kind: Option<String>,
     sources: &StatusSources,
 ) -> anyhow::Result<NameExplanation> {
-    let server = sources.dns.as_ref().context("this daemon answers no DNS, since dns.enabled is false")?;
+    let server = sources.dns_server()?;
     let kind = kind.map(|text| {
         text.to_uppercase().parse::<RecordType>().ok().with_context(|| format!("{text:?} is no record type"))
     });

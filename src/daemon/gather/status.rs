@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use anyhow::Context;
 use portolan_common::cache::{SharedView, View};
 use portolan_common::config::{Intercept, Mode};
 use portolan_common::model::Target;
@@ -27,6 +28,12 @@ pub struct StatusSources {
     pub dns: Option<Arc<Server>>,
     pub pods: Pods,
     pub state_dir: StateDir,
+}
+
+impl StatusSources {
+    pub(super) fn dns_server(&self) -> anyhow::Result<&Server> {
+        self.dns.as_deref().context("this daemon answers no DNS, since dns.enabled is false")
+    }
 }
 
 pub async fn status(sources: &StatusSources) -> anyhow::Result<StatusReport> {

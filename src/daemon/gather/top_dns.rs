@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
 use portolan_dnsd::{Activity, Interest, Outcome, Queries, UpstreamStats};
 
 use super::status::StatusSources;
@@ -15,7 +14,7 @@ const MAX_ROWS: usize = 200;
 
 /// `pod` narrows it to one client: `namespace/name`, or an address.
 pub async fn top_dns(span: Duration, pod: Option<String>, sources: &StatusSources) -> anyhow::Result<TopDns> {
-    let server = sources.dns.as_ref().context("this daemon answers no DNS, since dns.enabled is false")?;
+    let server = sources.dns_server()?;
     let clients = match pod.as_deref().map(|text| (text, text.parse())) {
         None => Vec::new(),
         Some((_, Ok(address))) => vec![address],
