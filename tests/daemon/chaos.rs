@@ -315,11 +315,6 @@ fn portolan_has_rules(node: &portolan_lab::Host) -> bool {
     node.run("nft", &["list", "tables"]).contains("table ip portolan\n")
 }
 
-fn resident_mib(daemon: &Portolan) -> f64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", daemon.id())).unwrap();
-    status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap().parse::<f64>().unwrap() / 1024.0
-}
-
 #[test]
 fn the_promises_hold_through_every_fault() {
     sealed(|lab| {
@@ -376,7 +371,7 @@ fn the_promises_hold_through_every_fault() {
                             "{:>5} s  {:<27} heap {:.1} MiB, {violations} violations",
                             started.elapsed().as_secs(),
                             format!("{fault:?}"),
-                            resident_mib(&daemon)
+                            daemon.kibibytes("RssAnon") as f64 / 1024.0
                         );
                     }
                 }

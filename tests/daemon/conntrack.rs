@@ -160,10 +160,7 @@ fn of_a_hundred_thousand_udp_flows_only_those_of_the_removed_backend_go() {
         };
         let (to_a, to_b, stale) = (flows_to(&scene.node, &scene.a), flows_to(&scene.node, &scene.b), of(WEB, &scene.b));
         assert!(to_a + to_b > 99_000 && stale > 20_000, "{to_a} {to_b} {stale}");
-        let heap_kib = || {
-            let status = std::fs::read_to_string(format!("/proc/{}/status", daemon.id())).unwrap();
-            status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap().parse::<i64>().unwrap()
-        };
+        let heap_kib = || daemon.kibibytes("RssAnon").cast_signed();
         let before = heap_kib();
 
         scene.serve_web(&[&scene.a]);

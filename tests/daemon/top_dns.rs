@@ -1,12 +1,11 @@
 //! `top dns`, and the metrics that come from the same counts.
 
-use std::fs;
 use std::net::UdpSocket;
 use std::time::Duration;
 
 use portolan_lab::dns::{self, Name, RecordType};
 use portolan_lab::{
-    Addresses, Clients, Cluster, Host, PATIENCE, Portolan, Process, Protocol, json, sealed, wait_for, wait_until,
+    Addresses, Clients, Cluster, Host, PATIENCE, Portolan, Protocol, json, sealed, wait_for, wait_until,
 };
 use serde_json::Value;
 
@@ -132,11 +131,6 @@ fn a_page_fits_its_terminal_and_a_name_stays_text() {
     });
 }
 
-fn resident_kib(daemon: &Process) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", daemon.id())).unwrap();
-    status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
-}
-
 #[test]
 fn a_million_different_names_leave_memory_flat() {
     const IN_FLIGHT: u32 = 200;
@@ -169,7 +163,7 @@ fn a_million_different_names_leave_memory_flat() {
                 (0..100).for_each(|_| send_some());
             }
             assert!(counted() >= wanted, "{}", counted());
-            resident_kib(&daemon)
+            daemon.kibibytes("RssAnon")
         };
         let before = run_until(10_000);
         let after = run_until(counted() + 1_000_000);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use portolan_lab::dns::{self, Message, RecordType, ResponseCode};
-use portolan_lab::{PATIENCE, Process, json, sealed};
+use portolan_lab::{PATIENCE, json, sealed};
 
 use crate::scene::{DNS, Scene, WEB, WEB_IPS, receive, socket};
 
@@ -45,12 +45,12 @@ fn a_flood_for_a_silent_upstream_and_idle_connections_leave_cluster_names_and_me
         let scene = Scene::new(lab);
         let daemon = scene.start(json!({}));
         lab.upstream().set_silent(true);
-        let idle = kibibytes(&daemon, "RssAnon");
+        let idle = daemon.kibibytes("RssAnon");
 
         let (mut slowest, mut peak, mut failed) = ([Duration::ZERO; 2], 0, 0);
         scene.pod.enter(|| {
             let mut connections: Vec<_> = (0..CONNECTION_LIMIT).map(|_| ask_over_tcp()).collect();
-            println!("data grew from {idle} to {} KiB with the connections", kibibytes(&daemon, "RssAnon"));
+            println!("data grew from {idle} to {} KiB with the connections", daemon.kibibytes("RssAnon"));
             let (flood, client) = (socket(), socket());
             flood.set_nonblocking(true).unwrap();
             let (web, mut outside) =
@@ -73,14 +73,14 @@ fn a_flood_for_a_silent_upstream_and_idle_connections_leave_cluster_names_and_me
                     assert_eq!(reply[3] & 0xf, ResponseCode::ServFail.low(), "overload is never REFUSED");
                     failed += 1;
                 }
-                peak = peak.max(kibibytes(&daemon, "RssAnon"));
+                peak = peak.max(daemon.kibibytes("RssAnon"));
             }
             let open = connections.iter().filter(|connection| is_open(connection)).count();
             println!("{open} connections are open, and {failed} of the names have failed so far");
             assert!((1..=CONNECTION_LIMIT).contains(&open) && failed > NAMES / 2);
         });
         println!("the slowest cluster query took {:?} over UDP, and {:?} over TCP", slowest[0], slowest[1]);
-        println!("data grew to {peak} KiB in the flood. With code, the peak was {} KiB", kibibytes(&daemon, "VmHWM"));
+        println!("data grew to {peak} KiB in the flood. With code, the peak was {} KiB", daemon.kibibytes("VmHWM"));
         // The code of a debug build is many times that of a release, which has less than 16 MiB.
         assert!(peak < (64 - 16) << 10);
     });
@@ -102,9 +102,4 @@ fn ask_over_tcp() -> TcpStream {
 fn is_open(stream: &TcpStream) -> bool {
     stream.set_nonblocking(true).unwrap();
     stream.peek(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
-}
-
-fn kibibytes(process: &Process, field: &str) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
-    status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse().ok()).unwrap()
 }

@@ -10,10 +10,10 @@ use portolan_lab::{
 };
 
 use super::machine::pinned;
-use super::objects::{Side, TARGET_PORT};
+use super::objects::TARGET_PORT;
 use super::results::{Figure, Subject};
 use super::session::Session;
-use super::site::{self, Site};
+use super::site::Site;
 use super::{relays, turns};
 use crate::proxy::{CONNECTIONS, STREAMS, Work};
 
@@ -96,9 +96,7 @@ pub fn measure_cost(session: &Session) -> anyhow::Result<()> {
         let start = |subject, enabled| {
             let (site, settings) = (Site::new(session)?, json!({"mode": mode, "failover": {"enabled": enabled}}));
             let daemon = pinned(session.cpus.server, || session.launch_portolan_with(&site, settings))?;
-            for service in site::targets(session) {
-                site.first_packet(Instant::now(), service, Side::First)?;
-            }
+            site.wait_for_targets(session)?;
             anyhow::Ok((subject, site, daemon))
         };
         let running = [start(Subject::Portolan, true)?, start(Subject::PortolanWithoutFailover, false)?];

@@ -1,15 +1,12 @@
 //! What it costs while `top` looks on. With `--baseline`, another build takes the place of the daemon that is looked at.
 
-use std::time::Instant;
-
-use portolan_lab::{POD_CIDRS, Portolan, Process, json};
+use portolan_lab::{Portolan, Process, json};
 
 use super::machine::pinned;
-use super::objects::Side;
 use super::resolvers::Bench;
 use super::results::{Figure, Subject};
 use super::session::Session;
-use super::site::{self, Site};
+use super::site::Site;
 use super::turns;
 use crate::proxy::{CONNECTIONS, Work};
 
@@ -42,8 +39,7 @@ fn connections(session: &Session, subjects: [Subject; 2], mode: &str, figure: Fi
     let start = |subject| {
         let site = Site::new(session)?;
         let daemon = pinned(session.cpus.server, || launch(session, &site, subject, mode))?;
-        site::targets(session)
-            .try_for_each(|service| site.first_packet(Instant::now(), service, Side::First).map(drop))?;
+        site.wait_for_targets(session)?;
         let top = look(session, &site, subject, "services");
         anyhow::Ok(((subject, site), (top, daemon)))
     };
@@ -54,8 +50,7 @@ fn connections(session: &Session, subjects: [Subject; 2], mode: &str, figure: Fi
 
 fn launch(session: &Session, site: &Site, subject: Subject, mode: &str) -> Portolan {
     let baseline = session.arguments.baseline.as_ref().filter(|_| subject == Subject::Baseline);
-    let config = json!({"proxy": {"mode": mode, "clusterCIDRs": POD_CIDRS}});
-    Portolan::launch(baseline.unwrap_or(&session.portolan), &site.node, &session.cluster, config)
+    session.launch_build(baseline.unwrap_or(&session.portolan), site, json!({"proxy": {"mode": mode}}))
 }
 
 /// Returns once it has shown its first page.

@@ -2,7 +2,6 @@
 
 use std::fmt::Write;
 use std::fs;
-use std::time::Instant;
 
 use portolan_lab::{Process, SERVICE_CIDRS};
 
@@ -20,8 +19,7 @@ pub fn compare(session: &Session) -> anyhow::Result<()> {
     let portolan = pinned(session.cpus.server, || session.launch_portolan(&ours, "userspace"))?;
     let haproxy = pinned(session.cpus.server, || haproxy(session, &theirs))??;
     for site in [&ours, &theirs] {
-        site::targets(session)
-            .try_for_each(|service| site.first_packet(Instant::now(), service, Side::First).map(drop))?;
+        site.wait_for_targets(session)?;
     }
     let loads = [
         (Figure::RelayConnections, Work::Connections, CONNECTIONS, 1.0),

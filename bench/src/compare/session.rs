@@ -1,7 +1,7 @@
 //! What the parts of one run share: the lab, its cluster, and the results so far.
 
 use std::cell::{Cell, RefCell};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use portolan_lab::{Cluster, KubeProxy, KubeProxyMode, Lab, POD_CIDRS, Portolan, Process, json};
 
@@ -57,9 +57,13 @@ impl<'a> Session<'a> {
         self.launch_portolan_configured(site, json!({"proxy": proxy}))
     }
 
-    pub fn launch_portolan_configured(&self, site: &Site, mut config: serde_json::Value) -> Portolan {
+    pub fn launch_portolan_configured(&self, site: &Site, config: serde_json::Value) -> Portolan {
+        self.launch_build(&self.portolan, site, config)
+    }
+
+    pub fn launch_build(&self, build: &Path, site: &Site, mut config: serde_json::Value) -> Portolan {
         config["proxy"]["clusterCIDRs"] = json!(POD_CIDRS);
-        Portolan::launch(&self.portolan, &site.node, &self.cluster, config)
+        Portolan::launch(build, &site.node, &self.cluster, config)
     }
 
     pub fn launch_kube_proxy(&self, site: &Site, mode: KubeProxyMode) -> Process {

@@ -55,6 +55,11 @@ impl Site {
         took.with_context(|| format!("{} reached no right backend in {LIMIT:?}", service.frontend()))
     }
 
+    /// Waits until each Service that [`Self::load`] uses is served.
+    pub fn wait_for_targets(&self, session: &Session) -> anyhow::Result<()> {
+        targets(session).try_for_each(|service| self.first_packet(Instant::now(), service, Side::First).map(drop))
+    }
+
     pub fn first_answer(&self, started: Instant, server: SocketAddr, service: Numbered) -> anyhow::Result<Duration> {
         let question = NO_NAMES.hit(&service.in_dns(), RecordType::A)?;
         let attempt = |patience| answers_rightly(server, &question, patience);

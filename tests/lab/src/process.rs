@@ -45,6 +45,13 @@ impl Process {
         self.child.id()
     }
 
+    /// A field of its /proc/PID/status, such as `RssAnon`.
+    pub fn kibibytes(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).expect("a process that runs");
+        let value = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse().ok());
+        value.expect("a field with a number")
+    }
+
     /// All that it has printed, on either stream.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).expect("read a log")).into_owned()
