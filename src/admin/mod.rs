@@ -53,6 +53,8 @@ pub enum Request {
     Facts,
     /// For `doctor`: has the DNS pod probe these.
     ProbeFromPod(report::Targets),
+    /// For a successor, which resumes its watches from the state file.
+    SaveState,
     /// Answered as `daemon::leader::handover` describes, not with JSON.
     TakeOver,
 }

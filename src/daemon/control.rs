@@ -13,7 +13,7 @@ use crate::daemon::dns::Prober;
 use crate::daemon::gather::{self, StatusSources};
 use crate::daemon::part::{self, Switch, Tasks};
 use crate::daemon::state_dir::StateDir;
-use crate::daemon::traffic;
+use crate::daemon::{state_file, traffic};
 
 const MAX_CLIENTS: usize = 16;
 /// Each waits for seconds, and must leave room for other commands and for a successor.
@@ -25,6 +25,7 @@ pub struct Handles {
     pub status: StatusSources,
     pub traffic: traffic::Handle,
     pub dns_pod: Prober,
+    pub saver: state_file::Saver,
 }
 
 /// A successor's connection comes out of the channel. The socket is then closed until the part is next switched on.
@@ -68,10 +69,11 @@ async fn listen(state_dir: &StateDir) -> UnixListener {
 }
 
 async fn answer(handles: &Handles, tops: &Semaphore, mut stream: UnixStream) -> io::Result<Option<UnixStream>> {
-    let Handles { status, dns_pod, traffic } = handles;
+    let Handles { status, dns_pod, traffic, saver } = handles;
     let (request, client) = (admin::read_request(&mut stream).await?, &mut stream);
     match request {
         Request::TakeOver => return Ok(Some(stream)),
+        Request::SaveState => admin::reply(client, saver.save().await).await?,
         Request::Status => admin::reply(client, gather::status(status).await).await?,
         Request::Config => admin::reply(client, Ok(gather::config(status))).await?,
         Request::Facts => admin::reply(client, gather::facts(status).await).await?,

@@ -28,6 +28,7 @@ use portolan_common::source::Source;
 use portolan_dnsd::Server;
 use portolan_proxy::Leftovers;
 use tokio::net::UnixListener;
+use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
 use self::config_reload::{NodeGuard, Start};
@@ -111,7 +112,8 @@ impl Daemon {
             dns_binding,
             condition: readiness.register("the cache"),
         };
-        let reconciler = sync::spawn(&mut tasks, handles);
+        let (saved_lists, to_resume_from) = oneshot::channel();
+        let reconciler = sync::spawn(&mut tasks, handles, to_resume_from);
 
         let handles = proxy::Handles {
             config: published.config.clone(),
@@ -176,7 +178,7 @@ impl Daemon {
 
         let handles = state_file::Handles {
             node_name: node_name.clone(),
-            max_age: config.read(|config| config.state.max_age.0),
+            config: config.read(|config| config.state.clone()),
             state_dir: state_dir.clone(),
             source: source.clone(),
             view: view.clone(),
@@ -184,7 +186,7 @@ impl Daemon {
             reconciler: reconciler.clone(),
             state: state_file_state,
         };
-        let state_file = state_file::spawn(&mut tasks, handles);
+        let (state_file, saver) = state_file::spawn(&mut tasks, handles, saved_lists);
 
         if let Some(following) = following {
             let (dns, readiness) = (server.clone(), readiness.clone());
@@ -234,7 +236,7 @@ impl Daemon {
             pods,
             state_dir: state_dir.clone(),
         };
-        let handles = control::Handles { status, dns_pod, traffic };
+        let handles = control::Handles { status, dns_pod, traffic, saver };
         let (control, successors) = control::spawn(&mut tasks, handles);
 
         let handles = leader::Handles {

@@ -25,6 +25,7 @@ mod overrides;
 mod policy_watch;
 mod refusals;
 mod release;
+mod resume;
 mod rulesets;
 mod saved_ruleset;
 mod scene;

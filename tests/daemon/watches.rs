@@ -58,7 +58,7 @@ impl Relay {
 }
 
 #[test]
-fn a_watch_that_is_acknowledged_but_says_nothing_is_replaced() {
+fn a_connection_that_is_acknowledged_but_answers_no_ping_is_replaced() {
     sealed(|lab| {
         let scene = Scene::with(lab, Cluster::api_server);
         scene.serve_web(&[&scene.a]);
@@ -80,7 +80,9 @@ fn a_watch_that_is_acknowledged_but_says_nothing_is_replaced() {
                 .ok_or(())
         });
         println!("recovered after {:?}", silenced.elapsed());
-        assert!(daemon.log().contains("no answer for 65 s") && oldest > 30.0, "status showed an age of {oldest}");
+        assert!(oldest > 20.0, "status showed an age of {oldest}");
+        let log = daemon.log();
+        assert!(log.contains("its answer broke off") && !log.contains("no answer for"), "pings notice it first: {log}");
     });
 }
 

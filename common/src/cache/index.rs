@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::dns_service::USUAL_NAMES;
 use super::sliceless::Sliceless;
-use super::{Request, View};
+use super::{Checkpoint, Request, SAVED_KINDS, View};
 use crate::model::{Body, Kind, Object, ObjectRef, Service, ServiceKey, ServiceSpec, Slice, Target};
 
 /// How many faults of objects the log names for one change. A first list may have thousands.
@@ -30,6 +30,8 @@ pub enum Event {
     EndpointsNarrowed(Vec<ServiceKey>),
     /// When the change began that the next event reports. It is for metrics alone.
     Triggered(std::time::SystemTime),
+    /// The events up to here give the objects of this kind as they were at this resource version.
+    Reached(Kind, u64),
 }
 
 /// What a run of events did to the view.
@@ -47,6 +49,7 @@ pub struct Index {
     new_problems: usize,
     lists: HashMap<Kind, Vec<Object>>,
     listed: HashSet<Kind>,
+    versions: HashMap<Kind, u64>,
     sliceless: Sliceless,
     /// Services that differ from their record in the view, and slices whose Service is missing.
     parts: HashMap<ServiceKey, Parts>,
@@ -97,6 +100,22 @@ impl Index {
         }
     }
 
+    /// Call it after [`Self::commit`].
+    pub fn checkpoint(&self) -> Checkpoint {
+        // A Service that waits for its Endpoints is in the view as it was before.
+        let is_whole = self.view.synced && self.parts.values().all(|parts| parts.spec.is_none());
+        // Zero stands for a version that is no number.
+        let [services, slices] = SAVED_KINDS.map(|kind| self.versions.get(&kind).copied().filter(|it| *it > 0));
+        let Some(versions) = services.zip(slices).filter(|_| is_whole) else { return self.view.clone().into() };
+        let problems = self.problems.iter().filter(|(id, _)| SAVED_KINDS.contains(&id.kind));
+        Checkpoint {
+            view: self.view.clone(),
+            versions: Some(versions.into()),
+            orphans: self.parts.values().flat_map(|parts| parts.slices.iter().cloned()).collect(),
+            problems: problems.map(|(id, causes)| (id.clone(), causes.clone())).collect(),
+        }
+    }
+
     /// What the source should start or stop watching, since the last call.
     pub fn take_requests(&mut self) -> Vec<Request> {
         self.sliceless.take_requests()
@@ -110,6 +129,7 @@ impl Index {
             Event::Listed(page) => page.into_iter().for_each(|object| self.stage(object)),
             Event::ListFinished(kind) => self.reset(kind),
             Event::Triggered(_) => {}
+            Event::Reached(kind, version) => drop(self.versions.insert(kind, version)),
             Event::EndpointsRead(key) => self.dirty.extend(self.sliceless.stop_waiting(&key)),
             Event::EndpointsNarrowed(kept) => {
                 self.listed.remove(&Kind::Endpoints);

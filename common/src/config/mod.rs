@@ -168,11 +168,15 @@ pub struct StateConfig {
     /// A state file that is older is not used. Zero switches the file off.
     #[schemars(transform = needs_restart)]
     pub max_age: Period,
+    /// A daemon that starts asks the API server only for what has changed since the state file was saved. If this is
+    /// false, it lists all Services and EndpointSlices.
+    #[schemars(transform = needs_restart)]
+    pub resume_watches: bool,
 }
 
 impl Default for StateConfig {
     fn default() -> Self {
-        Self { max_age: Period::seconds(24 * 3600) }
+        Self { max_age: Period::seconds(24 * 3600), resume_watches: true }
     }
 }
 

@@ -61,7 +61,7 @@ mod tests {
 log: {{{log}, format: json}}
 health: {{address: '127.0.0.1:1'}}
 metrics: {{address: '127.0.0.1:2'}}
-state: {{maxAge: 1h}}
+state: {{maxAge: 1h, resumeWatches: false}}
 proxy: {{{proxy}, mode: ipvs, fallback: false, conntrack: {{min: 1}}, ipvs: {{scheduler: lc}},
   userspace: {{maxConnections: 1}}, externalIPs: false}}
 dns: {{{dns}, enabled: false, endpointPort: 5353, endpointPodNames: true, threads: 2}}"

@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 pub use api::{Api, ApiError, Authorities, PlacedPod, Printed, Traffic, UserApi};
 pub use manifests::{Manifest, ManifestError, ManifestFolder};
 
-use crate::cache::{Event, Request};
+use crate::cache::{Event, Request, SavedList};
 use crate::model::{Clusterset, Labels, NetworkPolicy, NodePods, Policies, Service, Watched};
 
 /// Carries events to the reconciler. The events of one message take effect together.
@@ -43,8 +43,13 @@ pub enum Source {
 impl Source {
     /// Feeds the cache until the reconciler goes away. Every other failure is logged and tried again.
     pub async fn run(&self, feed: Feed, requests: mpsc::UnboundedReceiver<Request>) {
+        self.resume(Vec::new(), feed, requests).await;
+    }
+
+    /// [`Source::run`], which asks an API server only for what has changed in the `saved` lists, if it still knows.
+    pub async fn resume(&self, saved: Vec<SavedList>, feed: Feed, requests: mpsc::UnboundedReceiver<Request>) {
         match self {
-            Self::Api(api) => api.run(feed, requests).await,
+            Self::Api(api) => api.run(saved, feed, requests).await,
             // Files are read whole, so there is nothing more to ask of them.
             Self::Manifests(folder) => {
                 drop(requests);

@@ -3,6 +3,7 @@
 //! It is text. The first line is the [`Header`] as JSON. Each further line is a kind, a space, and an object as the
 //! API server would send it, read by the same code. The last line is `crc32` and the checksum of all before it.
 
+mod lists;
 mod objects;
 #[cfg(any(test, fuzzing))]
 pub mod oracle;
@@ -18,7 +19,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cache::View;
+use self::lists::Lists;
+use crate::cache::{Checkpoint, SavedList, View};
 use crate::model::{Body, Kind, Locality, Object};
 use crate::source::Authorities;
 use crate::source::decode::{Encoded, Scope, decode};
@@ -62,6 +64,9 @@ pub struct Header {
     /// The checksums of the keys of the cluster's certificate authorities. Earlier releases pass this over.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     authorities: BTreeSet<u32>,
+    /// [`Lists`]. It is read apart, so that a release which gives it another form costs a list, and not the file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    lists: Option<serde_json::Value>,
 }
 
 /// An [`Owner`] that knows its cluster's file through a rotation of the certificate authorities.
@@ -101,7 +106,29 @@ pub fn load(path: &Path, owner: &Owner, now: u64, max_age: Duration) -> Result<(
 
 /// Replaces the file in one step, and gives its size. After a failure the old file is still whole.
 pub fn save_as(path: &Path, identity: &Identity, view: &View, current_at: u64) -> io::Result<u64> {
-    replace(path, |file| write(BufWriter::new(file), identity, view, current_at))
+    save_checkpoint(path, identity, &view.clone().into(), false, current_at)
+}
+
+/// [`save_as`], with what [`load_lists`] needs. `pod_names` says whether the source kept those.
+pub fn save_checkpoint(
+    path: &Path,
+    identity: &Identity,
+    checkpoint: &Checkpoint,
+    pod_names: bool,
+    current_at: u64,
+) -> io::Result<u64> {
+    replace(path, |file| write(BufWriter::new(file), identity, checkpoint, pod_names, current_at))
+}
+
+/// The lists from which a source that keeps `pod_names`, or does not, can resume its watches, if the file has any.
+pub fn load_lists(
+    path: &Path,
+    identity: &Identity,
+    now: u64,
+    max_age: Duration,
+    pod_names: bool,
+) -> Result<Option<Vec<SavedList>>, StateError> {
+    lists::load(BufReader::new(File::open(path)?), identity, now, max_age, pod_names)
 }
 
 /// A daemon that has handed over may still be stuck in a save, so each save has a draft of its own.
@@ -118,11 +145,22 @@ fn replace(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Resul
     replaced.map(|()| metadata.len()).inspect_err(|_| drop(fs::remove_file(&draft)))
 }
 
-fn write(mut out: impl Write, identity: &Identity, view: &View, current_at: u64) -> io::Result<()> {
-    let (owner, authorities) = (&identity.owner, identity.authorities.keys());
-    let header =
-        Header { version: VERSION, owner: owner.clone(), current_at, api_servers: view.api_servers(), authorities };
-    let objects = objects::of(view, &owner.node).map(|(kind, object)| format!("{kind} {object}\n"));
+fn write(
+    mut out: impl Write,
+    Identity { owner, authorities }: &Identity,
+    checkpoint: &Checkpoint,
+    pod_names: bool,
+    current_at: u64,
+) -> io::Result<()> {
+    let header = Header {
+        version: VERSION,
+        owner: owner.clone(),
+        current_at,
+        api_servers: checkpoint.view.api_servers(),
+        authorities: authorities.keys(),
+        lists: Lists::of(checkpoint, pod_names).map(|lists| serde_json::json!(lists)),
+    };
+    let objects = objects::of(checkpoint, &owner.node).map(|(kind, object)| format!("{kind} {object}\n"));
     let mut checksum = crc32fast::Hasher::new();
     for line in std::iter::once(serde_json::to_string(&header)? + "\n").chain(objects) {
         checksum.update(line.as_bytes());

@@ -3,13 +3,14 @@
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::cache::View;
+use crate::cache::Checkpoint;
 use crate::model::{Endpoint, Kind, Locality, Node, ServiceSpec, Slice, Target, TrafficPolicy};
 
 /// Stands for every other node, whose names the model does not keep. No Node can be called this.
 const ELSEWHERE: &str = "-";
 
-pub(super) fn of<'a>(view: &'a View, node_name: &'a str) -> impl Iterator<Item = (Kind, Value)> + 'a {
+pub(super) fn of<'a>(checkpoint: &'a Checkpoint, node_name: &'a str) -> impl Iterator<Item = (Kind, Value)> + 'a {
+    let Checkpoint { view, orphans, .. } = checkpoint;
     let cidrs = (Kind::ServiceCidr, json!({"metadata": {"name": "all"}, "spec": {"cidrs": view.service_cidrs()}}));
     let namespace = |name| (Kind::Namespace, json!({"metadata": {"name": String::from_utf8_lossy(name)}}));
     let services = view.services().flat_map(move |record| {
@@ -22,6 +23,7 @@ pub(super) fn of<'a>(view: &'a View, node_name: &'a str) -> impl Iterator<Item =
         .chain([cidrs])
         .chain(view.namespaces().map(namespace))
         .chain(services)
+        .chain(orphans.iter().map(move |it| (Kind::EndpointSlice, slice(it, "", node_name))))
 }
 
 fn node(node: &Node, name: &str) -> Value {

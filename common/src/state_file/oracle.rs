@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{CHECKSUM, Header, Identity, load_from, read, write};
+use super::{CHECKSUM, Header, Identity, lists, load_from, read, write};
 
 /// Panics if a rule is broken. The checksum is put right first, so that changes reach the objects behind it.
 /// Gives whether the file loaded then.
@@ -23,10 +23,11 @@ pub fn check(bytes: &[u8]) -> bool {
         "a file without its checksum was taken"
     );
     sealed.extend(format!("{CHECKSUM}{:08x}", crc32fast::hash(&sealed)).bytes());
+    let _ = lists::load(&sealed[..], &identity, header.current_at, Duration::ZERO, true);
     let Ok(view) = load(&sealed) else { return false };
 
     let mut saved = Vec::new();
-    write(&mut saved, &identity, &view, header.current_at).expect("a write to memory");
+    write(&mut saved, &identity, &view.clone().into(), true, header.current_at).expect("a write to memory");
     let again = load(&saved).expect("what was saved loads");
     assert_eq!((again.node(), again.service_cidrs()), (view.node(), view.service_cidrs()));
     assert_eq!(again.service_count(), view.service_count());

@@ -1,4 +1,5 @@
 use super::*;
+use crate::cache::{Event, Index};
 use crate::source::Manifest;
 
 const SAVED_AT: u64 = 1_700_000_000;
@@ -133,4 +134,78 @@ fn a_file_that_loads_with_a_changed_byte_survives_another_save() {
         oracle::check(&changed)
     };
     assert!((0..bytes.len()).step_by(11).filter(loads).count() > bytes.len() / 22);
+}
+
+/// With a slice that has no Service, one that cannot be used, a bad field, and a Service that has only Endpoints.
+const ODD_OBJECTS: &str = "
+---
+{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, addressType: IPv4, endpoints: [{addresses: [10.244.9.1]}],
+ metadata: {namespace: shop, name: early, labels: {kubernetes.io/service-name: coming}}}
+---
+{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, addressType: FQDN,
+ metadata: {namespace: shop, name: named, labels: {kubernetes.io/service-name: web}}}
+---
+{apiVersion: v1, kind: Service, metadata: {namespace: shop, name: legacy},
+ spec: {clusterIP: 10.96.9.9, ports: [{port: 80}, {port: 70000}]}}
+---
+{apiVersion: v1, kind: Endpoints, metadata: {namespace: shop, name: legacy},
+ subsets: [{addresses: [{ip: 10.244.9.2}], ports: [{port: 80}]}]}
+";
+
+fn watched_cluster() -> (Vec<Object>, Index) {
+    let objects = Manifest::parse(&[include_str!("cluster.yaml"), ODD_OBJECTS].concat(), "node1").unwrap().objects;
+    let mut index = Index::default();
+    index.handle(Event::Listed(objects.clone()));
+    Kind::ALL.into_iter().for_each(|kind| index.handle(Event::ListFinished(kind)));
+    index.handle(Event::Reached(Kind::Service, 70));
+    index.handle(Event::Reached(Kind::EndpointSlice, 80));
+    index.commit(0);
+    (objects, index)
+}
+
+fn lists_after(checkpoint: &Checkpoint, seconds: u64, pod_names: bool) -> Option<Vec<SavedList>> {
+    let (folder, identity) = (tempfile::tempdir().unwrap(), Identity::exactly(&owner()));
+    let path = folder.path().join("state");
+    save_checkpoint(&path, &identity, checkpoint, true, SAVED_AT).unwrap();
+    load_lists(&path, &identity, SAVED_AT + seconds, DAY, pod_names).ok()?
+}
+
+#[test]
+fn the_saved_lists_are_what_the_source_gave_with_their_problems() {
+    let (objects, index) = watched_cluster();
+    assert!(index.view().service_named(b"shop", b"legacy").unwrap().from_endpoints);
+    assert!(index.problems().count() >= 2);
+    let lists = lists_after(&index.checkpoint(), 0, true).unwrap();
+    let versions: Vec<_> = lists.iter().map(|list| (list.kind, list.version)).collect();
+    assert_eq!(versions, [(Kind::Service, 70), (Kind::EndpointSlice, 80)]);
+    for SavedList { kind, objects: mut saved, .. } in lists {
+        let mut given: Vec<_> = objects.iter().filter(|object| object.id.kind == kind).cloned().collect();
+        [&mut saved, &mut given].into_iter().for_each(|list| list.sort_by_key(|object| object.id.clone()));
+        assert_eq!(saved, given);
+    }
+}
+
+#[test]
+fn no_watch_resumes_from_lists_that_are_old_incomplete_or_read_in_another_way() {
+    let (objects, mut index) = watched_cluster();
+    let checkpoint = index.checkpoint();
+    assert_eq!([900, 901].map(|age| lists_after(&checkpoint, age, true).is_some()), [true, false]);
+    assert!(lists_after(&checkpoint, 0, false).is_none());
+
+    let mut bytes = Vec::new();
+    write(&mut bytes, &Identity::exactly(&owner()), &checkpoint, true, SAVED_AT).unwrap();
+    let text = String::from_utf8(bytes).unwrap();
+    for (decoder, resumes) in [("\"decoder\":", true), ("\"decoder\":0,\"was\":", false), ("\"renamed\":", false)] {
+        let body = text[..text.rfind(CHECKSUM).unwrap()].replace("\"decoder\":", decoder);
+        let sealed = format!("{body}{CHECKSUM}{:08x}\n", crc32fast::hash(body.as_bytes()));
+        let lists = lists::load(sealed.as_bytes(), &Identity::exactly(&owner()), SAVED_AT, DAY, true).unwrap();
+        assert_eq!(lists.is_some(), resumes, "{decoder}");
+    }
+
+    // `web` keeps its backends in the view until its Endpoints have been read.
+    index.handle(Event::EndpointsNarrowed(Vec::new()));
+    let is_webs = |object: &&Object| matches!(&object.body, Body::Slice(slice) if slice.service.name() == "web");
+    objects.iter().filter(is_webs).for_each(|slice| index.handle(Event::Delete(slice.id.clone())));
+    index.commit(0);
+    assert!(lists_after(&index.checkpoint(), 0, true).is_none());
 }

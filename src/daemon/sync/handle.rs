@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use portolan_common::cache::{Generation, View};
+use portolan_common::cache::{Checkpoint, Generation, View};
 use portolan_common::model::{Service, ServiceKey};
 use tokio::sync::{mpsc, oneshot};
 
@@ -34,6 +34,7 @@ pub enum Command {
     Programmed(Generation),
     Restore { view: View, current_at: u64 },
     LatestView(oneshot::Sender<View>),
+    Checkpoint(oneshot::Sender<Checkpoint>),
     Problems(oneshot::Sender<Vec<Problem>>),
     Service(ServiceKey, oneshot::Sender<anyhow::Result<(Arc<Service>, Vec<String>)>>),
 }
@@ -65,6 +66,13 @@ impl Handle {
     /// The newest view, with names that may not be published yet.
     pub async fn latest_view(&self) -> anyhow::Result<View> {
         self.ask(Command::LatestView).await
+    }
+
+    /// It blocks, so it is not for the control thread. `None` if the reconciler has ended.
+    pub fn checkpoint(&self) -> Option<Checkpoint> {
+        let (reply, answer) = oneshot::channel();
+        self.send(Command::Checkpoint(reply));
+        answer.blocking_recv().ok()
     }
 
     /// The objects that the cache cannot serve in full.

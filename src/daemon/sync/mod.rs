@@ -9,11 +9,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use portolan_common::cache::{Changes, Event, Generation, Index, PublishBarrier, Request, SharedView, View};
+use portolan_common::cache::{Changes, Event, Generation, Index, PublishBarrier, Request, SavedList, SharedView, View};
 use portolan_common::config::Config;
 use portolan_common::model::ServiceKey;
 use portolan_common::source::Source;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 pub use self::handle::{Command, Handle, Role, Update};
 use self::latency::Latency;
@@ -43,14 +43,15 @@ pub struct Handles {
     pub condition: Condition,
 }
 
-/// Starts the source of objects, and the reconciler that it feeds.
-pub fn spawn(tasks: &mut Tasks, handles: Handles) -> Handle {
+/// Starts the source of objects, and the reconciler that it feeds. The source waits until `saved` has given the lists
+/// to resume from, or is dropped.
+pub fn spawn(tasks: &mut Tasks, handles: Handles, saved: oneshot::Receiver<Vec<SavedList>>) -> Handle {
     let (feed, events) = mpsc::channel(FEED_CAPACITY);
     let (requests, asked) = mpsc::unbounded_channel();
     let (handle, commands) = Handle::channel();
     let source = handles.source.clone();
     tasks.spawn(async move {
-        source.run(feed, asked).await;
+        source.resume(saved.await.unwrap_or_default(), feed, asked).await;
         Ok(())
     });
     let reconciler = Reconciler {
@@ -117,6 +118,7 @@ impl Reconciler {
             Command::Programmed(generation) => self.programmed(generation),
             Command::Restore { view, current_at } => self.restore(view, current_at),
             Command::LatestView(reply) => drop(reply.send(self.latest().clone())),
+            Command::Checkpoint(reply) => drop(reply.send(self.index.checkpoint())),
             Command::Problems(reply) => drop(reply.send(lookup::problems(&self.index, self.latest()))),
             Command::Service(key, reply) => drop(reply.send(lookup::service(&self.index, self.latest(), &key))),
         }

@@ -156,6 +156,7 @@ impl<T: PartialEq, Decode: Fn(&str) -> Aside<T>> Store for Mirror<'_, T, Decode>
                 }
                 Update::Changed((name, item)) => self.set(name, item),
                 Update::Deleted((name, _)) => self.set(name, None),
+                Update::Reached(_) => {}
             }
         }
     }

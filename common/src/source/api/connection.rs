@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::Uri;
-use hyper_rustls::MaybeHttpsStream;
+use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::client::proxy::matcher::Intercept;
@@ -12,6 +12,7 @@ use kube::client::ConfigExt;
 use tokio::net::TcpStream;
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, ServiceExt};
+use tower_http::decompression::DecompressionLayer;
 
 use super::with_causes;
 
@@ -23,27 +24,58 @@ const KEEPALIVE_IDLE: Duration = Duration::from_secs(5);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(2);
 const KEEPALIVE_PROBES: u32 = 3;
 const UNACKNOWLEDGED_TIMEOUT: Duration = Duration::from_secs(11);
+/// A load balancer answers TCP's keepalives even when it has lost the server. Only the server answers HTTP/2's ping.
+const PING_WHEN_IDLE: Duration = Duration::from_secs(15);
+const PING_TIMEOUT: Duration = Duration::from_secs(15);
+/// What the server may send ahead of our reading. A few lists that wait for the reconciler must not stall the others.
+const STREAM_WINDOW: u32 = 1 << 20;
+const CONNECTION_WINDOW: u32 = 8 * STREAM_WINDOW;
 const SOCKS_PORT: u16 = 1080;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Http {
+    /// A connection for each request under way, as a WebSocket needs.
+    One,
+    /// One connection for all requests, if the server agrees.
+    Two,
+}
 
 /// Gives a stream that ends at the server. It has TLS only if it starts with TLS to a proxy.
 type Route = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
 
 /// kube runs an exec plugin that `config` names here, twice, and waits for it. So the daemon's names none.
-pub(super) fn client(config: &kube::Config, proxy: Option<&Intercept>) -> Result<kube::Client, BoxError> {
+pub(super) fn client(config: &kube::Config, proxy: Option<&Intercept>, http: Http) -> Result<kube::Client, BoxError> {
     let route = match proxy {
         Some(proxy) => through(proxy, config)?,
         None => plain(),
     };
     let transport = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
-        .build(config.rustls_https_connector_with_connector(route)?);
+        .timer(TokioTimer::new())
+        .http2_keep_alive_interval(PING_WHEN_IDLE)
+        .http2_keep_alive_timeout(PING_TIMEOUT)
+        .http2_initial_stream_window_size(STREAM_WINDOW)
+        .http2_initial_connection_window_size(CONNECTION_WINDOW)
+        .build(tls(config, route, http)?);
     let service = tower::ServiceBuilder::new()
         .layer(config.base_uri_layer())
+        .layer(DecompressionLayer::new().gzip(!config.disable_compression))
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
         .service(transport);
     Ok(kube::Client::new(service, &config.default_namespace))
+}
+
+fn tls(config: &kube::Config, route: Route, http: Http) -> Result<HttpsConnector<Route>, BoxError> {
+    let mut tls = HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config()?).https_or_http();
+    if let Some(name) = &config.tls_server_name {
+        tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.clone().try_into()?));
+    }
+    Ok(match http {
+        Http::One => tls.enable_http1().wrap_connector(route),
+        Http::Two => tls.enable_all_versions().wrap_connector(route),
+    })
 }
 
 /// kube's own connector has no keepalive, and so cannot tell a dead watch from a quiet one.

@@ -15,7 +15,7 @@ use crate::cache::{Event, Request};
 use crate::model::{Kind, ObjectRef, ServiceKey};
 use crate::source::Feed;
 
-/// Each watch is a connection from every node.
+/// The API server pays for each watch once for every node.
 const MAX_WATCHES: usize = 16;
 /// Every new Service lacks a slice for a moment. That alone must not make all nodes start a watch.
 const GRACE: Duration = Duration::from_millis(1500);
@@ -80,7 +80,8 @@ impl Watches<'_> {
 
     fn settle(&mut self) -> Option<Event> {
         let start = |only| {
-            let (watch, handle) = abortable(Box::pin(objects::follow(self.api, Kind::Endpoints, only, self.feed)) as _);
+            let (watch, handle) =
+                abortable(Box::pin(objects::follow(self.api, Kind::Endpoints, only, None, self.feed)) as _);
             self.running.push(watch);
             handle
         };

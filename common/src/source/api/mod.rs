@@ -35,7 +35,7 @@ use self::servers::{Server, Servers};
 pub use self::traffic::Traffic;
 pub use self::user::{PlacedPod, Printed, UserApi};
 use super::{Feed, SourceHealth};
-use crate::cache::Request;
+use crate::cache::{Request, SavedList};
 use crate::config::ServerUrl;
 use crate::model::Kind;
 use crate::source::protobuf::Malformed;
@@ -142,6 +142,10 @@ impl Api {
         Self { keeps_pod_names, ..self }
     }
 
+    pub fn keeps_pod_names(&self) -> bool {
+        self.keeps_pod_names
+    }
+
     /// Adds the API servers' own addresses to those that are tried, in place of the ones learned before.
     pub fn learn_servers(&self, addresses: &[SocketAddr]) {
         self.servers.learn(addresses);
@@ -177,8 +181,11 @@ impl Api {
         futures_util::future::join_all(self.servers.all().into_iter().map(attempt)).await
     }
 
-    pub(super) async fn run(&self, feed: Feed, requests: mpsc::UnboundedReceiver<Request>) {
-        let watchers = Kind::REQUIRED.map(|kind| objects::follow(self, kind, None, &feed));
+    pub(super) async fn run(&self, mut saved: Vec<SavedList>, feed: Feed, requests: mpsc::UnboundedReceiver<Request>) {
+        let watchers = Kind::REQUIRED.map(|kind| {
+            let saved = saved.extract_if(.., |list| list.kind == kind).next();
+            objects::follow(self, kind, None, saved, &feed)
+        });
         tokio::select! {
             _ = futures_util::future::join_all(watchers) => {}
             () = endpoints::follow(self, &feed, requests) => {}

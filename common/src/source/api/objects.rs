@@ -4,7 +4,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::watch::{Collection, Store, Update, Watcher};
 use super::{Api, ApiError, WatchHealth};
-use crate::cache::Event;
+use crate::cache::{Event, SavedList};
 use crate::model::{Kind, Object, ObjectRef, ServiceKey};
 use crate::source::Feed;
 use crate::source::decode::{self, Decoded, Encoded, Scope};
@@ -15,7 +15,7 @@ const ABSENT_PAUSE: Duration = Duration::from_secs(300);
 pub(super) const FORBIDDEN_PAUSE: Duration = Duration::from_secs(30);
 
 /// `only` narrows a watch of Endpoints to those of one Service.
-pub(super) async fn follow(api: &Api, kind: Kind, only: Option<ServiceKey>, feed: &Feed) {
+pub(super) async fn follow(api: &Api, kind: Kind, only: Option<ServiceKey>, saved: Option<SavedList>, feed: &Feed) {
     let name = if kind == Kind::Node { Some(&*api.node_name) } else { only.as_ref().map(ServiceKey::name) };
     let collection = Collection {
         resource: kind.resource().into(),
@@ -26,6 +26,9 @@ pub(super) async fn follow(api: &Api, kind: Kind, only: Option<ServiceKey>, feed
         is_large: matches!(kind, Kind::Service | Kind::EndpointSlice | Kind::Endpoints) && only.is_none(),
     };
     let mut watcher = Watcher::new(api, collection, Objects { api, kind, only, feed, unsent: Vec::new() });
+    if let Some(SavedList { objects, version, .. }) = saved {
+        watcher.start_from(objects.into_iter().map(|object| (object, None)).collect(), version);
+    }
     loop {
         let server = api.servers.current();
         let pause = match watcher.follow(&server).await {
@@ -88,6 +91,7 @@ impl Store for Objects<'_> {
                     events.push(Event::Apply(object));
                 }
                 (Update::Deleted((object, _)), _) => events.push(Event::Delete(object.id)),
+                (Update::Reached(version), _) => events.push(Event::Reached(kind, version)),
             }
         }
         if !is_unfinished {

@@ -109,7 +109,8 @@ impl<'a> Pages<'a> {
 /// Appends what arrives next. False at the end of the body.
 pub(super) async fn read_more(body: &mut Body, bytes: &mut Vec<u8>, limit: usize) -> Result<bool, ApiError> {
     let Some(frame) = body.frame().await else { return Ok(false) };
-    if let Some(data) = frame.map_err(|error| ApiError::Transport(with_causes(&error)))?.data_ref() {
+    let frame = frame.map_err(|error| ApiError::Transport(format!("its answer broke off: {}", with_causes(&error))))?;
+    if let Some(data) = frame.data_ref() {
         bytes.extend_from_slice(data);
     }
     if bytes.len() > limit {

@@ -190,6 +190,7 @@ impl Store for OneKind<'_> {
                     self.edit_policies(|all| all.insert(new.name.clone(), new.clone()) != Some(new))
                 }
                 Update::Deleted(old) => self.edit_policies(|all| all.remove(&old.name).is_some()),
+                Update::Reached(_) => {}
             }
         }
     }

@@ -8,7 +8,9 @@ use http_body_util::{BodyExt, Limited};
 use kube::client::Body;
 use parking_lot::Mutex;
 use serde::Deserialize;
+use tokio::sync::Semaphore;
 
+use super::connection::Http;
 use super::exec::{Credential, Plugin};
 use super::http_proxy::Proxies;
 use super::retry::{self, Holds};
@@ -23,6 +25,8 @@ const MAX_STATUS: usize = 64 << 10;
 /// Every API server's certificate has this name, whatever address it is reached at.
 const LEARNED_TLS_NAME: &str = "kubernetes.default.svc";
 const MAX_LEARNED: usize = 16;
+/// How long other requests wait for the first one's connection, before they open their own.
+const FIRST_REQUEST: Duration = Duration::from_secs(1);
 
 pub(super) struct Servers {
     configured: usize,
@@ -118,6 +122,8 @@ struct Client {
     http: kube::Client,
     /// What the exec plugin gave. A client certificate is part of each connection, so a new one needs a new client.
     credential: Option<Arc<Credential>>,
+    /// It has one permit, and is closed when that request has been answered or has failed.
+    first_request: Arc<Semaphore>,
 }
 
 impl Client {
@@ -133,7 +139,17 @@ impl Client {
         if let Some(credential) = &credential {
             credential.add_to(&mut config.auth_info);
         }
-        Ok(Self { http: connection::client(&config, shared.proxies.for_server(url))?, credential })
+        let http = connection::client(&config, shared.proxies.for_server(url), Http::Two)?;
+        Ok(Self { http, credential, first_request: Arc::new(Semaphore::new(1)) })
+    }
+
+    /// Only TLS tells whether a connection can be shared, so requests that began together would each open one.
+    async fn send(&self, request: http::Request<Body>) -> kube::Result<http::Response<Body>> {
+        let turn = tokio::time::timeout(FIRST_REQUEST, self.first_request.acquire()).await;
+        let response = self.http.send(request).await;
+        self.first_request.close();
+        drop(turn);
+        response
     }
 }
 
@@ -222,7 +238,7 @@ impl Server {
         }
         let client = self.client().await?;
         let (method, started) = (request.method().clone(), Instant::now());
-        let response = client.http.send(request).await;
+        let response = client.send(request).await;
         self.shared.tally.count(&method, response.as_ref().ok().map(|it| it.status().as_u16()), started.elapsed());
         let response = response.map_err(|error| ApiError::Transport(with_causes(&error)))?;
         let code = response.status();

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+use super::connection::Http;
 use super::http_proxy::Proxies;
 use super::{ApiError, connection, proxy_url, with_causes};
 use crate::model::Labels;
@@ -99,7 +100,8 @@ impl UserApi {
         let proxies = proxies.map_err(ApiError::Kubeconfig)?;
         let config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
         let config = config.map_err(|error| unusable(&error))?;
-        connection::client(&config, proxies.for_server(&config.cluster_url)).map(Self).map_err(|it| unusable(&*it))
+        let client = connection::client(&config, proxies.for_server(&config.cluster_url), Http::One);
+        client.map(Self).map_err(|it| unusable(&*it))
     }
 
     pub async fn node_names(&self) -> Result<Vec<String>, ApiError> {

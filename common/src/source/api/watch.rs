@@ -1,10 +1,14 @@
 //! Lists one collection of objects, then follows its changes.
 
+mod resume;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kube::api::WatchParams;
+use kube::client::Body;
 
+use self::resume::Unconfirmed;
 use super::frames::{self, Frame};
 use super::pages::{Pages, read_more, within};
 use super::retry::{self, LONGEST_PAUSE};
@@ -48,6 +52,8 @@ pub(super) enum Update<T> {
     ListFinished,
     Changed(T),
     Deleted(T),
+    /// The updates up to here make the collection what it was at this resource version.
+    Reached(u64),
 }
 
 /// Takes what a [`Watcher`] reads.
@@ -65,7 +71,7 @@ pub(super) trait Store {
     fn set_fault(&mut self, _fault: String) {}
 }
 
-pub(super) struct Watcher<'a, S> {
+pub(super) struct Watcher<'a, S: Store> {
     api: &'a Api,
     collection: Collection,
     pub store: S,
@@ -80,12 +86,14 @@ pub(super) struct Watcher<'a, S> {
     /// The same for status 429, which casts no doubt on `version`.
     throttles: u32,
     last_error: Option<String>,
+    unconfirmed: Option<Unconfirmed<S::Item>>,
 }
 
 impl<'a, S: Store> Watcher<'a, S> {
     pub fn new(api: &'a Api, collection: Collection, store: S) -> Self {
-        let (version, newest, last_error) = (None, None, None);
-        Self { api, collection, store, version, newest, silences: 0, failures: 0, throttles: 0, last_error }
+        let (version, newest, last_error, unconfirmed) = Default::default();
+        let (silences, failures, throttles) = (0, 0, 0);
+        Self { api, collection, store, version, newest, silences, failures, throttles, last_error, unconfirmed }
     }
 
     pub fn has_ever_listed(&self) -> bool {
@@ -157,11 +165,12 @@ impl<'a, S: Store> Watcher<'a, S> {
 
     /// Lists if it must, and then watches until the server ends the watch.
     pub async fn follow(&mut self, server: &Server) -> Result<(), ApiError> {
-        if self.failures > 0 && self.went_backwards(server).await? {
+        if (self.failures > 0 || self.unconfirmed.is_some()) && self.went_backwards(server).await? {
             tracing::warn!("the resource version of {} went backwards: listing them again", self.collection.resource);
             self.version = None;
         }
-        if self.silences > 0 && !self.has_missed_changes(server).await? {
+        self.resume(server).await?;
+        if self.silences > 0 && self.cached_version(server).await? <= self.newest {
             self.silences = 0;
         }
         // One lost connection is no reason for every node to list again.
@@ -180,11 +189,11 @@ impl<'a, S: Store> Watcher<'a, S> {
     }
 
     /// Asks the cache that feeds watches for its version, with a list that no object is in.
-    async fn has_missed_changes(&self, server: &Server) -> Result<bool, ApiError> {
+    async fn cached_version(&self, server: &Server) -> Result<Option<u64>, ApiError> {
         let mut pages = self.cached_pages(server);
         pages.params.field_selector = Some("metadata.name=-".into());
         while pages.next(|_| ()).await?.is_some() {}
-        Ok(pages.version.parse().is_ok_and(|theirs: u64| Some(theirs) > self.newest))
+        Ok(pages.version.parse().ok())
     }
 
     /// A server accepts a watch from a version that it has not reached, and then says nothing.
@@ -230,9 +239,9 @@ impl<'a, S: Store> Watcher<'a, S> {
             updates.push(Update::Listed(page));
             self.store.update(std::mem::take(&mut updates)).await;
         }
-        updates.push(Update::ListFinished);
-        self.store.update(updates).await;
         self.reached(pages.version);
+        updates.extend([Update::ListFinished].into_iter().chain(self.newest.map(Update::Reached)));
+        self.store.update(updates).await;
         Ok(())
     }
 
@@ -241,34 +250,41 @@ impl<'a, S: Store> Watcher<'a, S> {
         self.version = Some(version);
     }
 
-    async fn watch(&mut self, server: &Server) -> Result<(), ApiError> {
+    /// The server ends the watch after `seconds`.
+    async fn open_watch(&self, server: &Server, seconds: u32) -> Result<Body, ApiError> {
         let params = WatchParams {
             field_selector: self.collection.selector.clone(),
             label_selector: self.collection.label_selector.clone(),
-            timeout: Some(rand::random_range(200..290)),
+            timeout: Some(seconds),
             ..WatchParams::default()
         };
-        let request =
+        let mut request =
             kube::core::Request::new(&self.collection.path).watch(&params, self.version.as_deref().unwrap_or("0"));
-        let mut body = within(SILENCE, server.send(request, self.collection.prefers_protobuf)).await?;
+        if let Ok(request) = &mut request {
+            // A proxy that compressed it would hold events back.
+            request.headers_mut().insert(http::header::ACCEPT_ENCODING, http::HeaderValue::from_static("identity"));
+        }
+        within(SILENCE, server.send(request, self.collection.prefers_protobuf)).await
+    }
+
+    async fn watch(&mut self, server: &Server) -> Result<(), ApiError> {
+        let mut body = self.open_watch(server, rand::random_range(200..290)).await?;
         if self.silences == 0 {
             self.heard_from(server);
         }
         let started = Instant::now();
         let mut pending = Vec::new();
         let outcome = async {
-            loop {
-                if !within(SILENCE, read_more(&mut body, &mut pending, MAX_EVENT)).await? {
-                    return Ok(());
-                }
-                let mut unread = &pending[..];
-                self.deliver(server, &mut unread).await?;
-                if unread.len() < pending.len() {
+            while within(SILENCE, read_more(&mut body, &mut pending, MAX_EVENT)).await? {
+                let (updates, outcome) = self.take_events(server, &mut pending);
+                if !updates.is_empty() {
+                    self.store.update(updates).await;
                     self.silences = 0;
                     self.heard_from(server);
-                    pending.drain(..pending.len() - unread.len());
                 }
+                outcome?;
             }
+            Ok(())
         };
         let outcome = outcome.await;
         if started.elapsed() > LONGEST_PAUSE {
@@ -280,10 +296,10 @@ impl<'a, S: Store> Watcher<'a, S> {
         outcome
     }
 
-    /// Hands on the whole events in `input`, up to the first that is an error.
-    async fn deliver(&mut self, server: &Server, input: &mut &[u8]) -> Result<(), ApiError> {
-        let mut updates = Vec::new();
-        let outcome = std::iter::from_fn(|| frames::next(input).transpose()).try_for_each(|frame| {
+    /// Takes the whole events off `pending`, up to the first that is an error.
+    fn take_events(&mut self, server: &Server, pending: &mut Vec<u8>) -> (Vec<Update<S::Item>>, Result<(), ApiError>) {
+        let (mut updates, mut unread, mut has_read) = (Vec::new(), &pending[..], false);
+        let outcome = std::iter::from_fn(|| frames::next(&mut unread).transpose()).try_for_each(|frame| {
             // Resuming would meet the same event again.
             let Frame { change, object } = frame.inspect_err(|_| self.version = None)?;
             if change == b"ERROR" {
@@ -298,12 +314,11 @@ impl<'a, S: Store> Watcher<'a, S> {
             if !version.is_empty() {
                 self.reached(version);
             }
-            (self.failures, self.throttles) = (0, 0);
+            (self.failures, self.throttles, has_read) = (0, 0, true);
             Ok(())
         });
-        if !updates.is_empty() {
-            self.store.update(updates).await;
-        }
-        outcome
+        pending.drain(..pending.len() - unread.len());
+        updates.extend(self.newest.filter(|_| has_read).map(Update::Reached));
+        (updates, outcome)
     }
 }

@@ -46,7 +46,7 @@ impl<'a> Encoded<'a> {
 
 /// These are nearly all that a daemon reads, and JSON costs the API server several times as much to write.
 pub(crate) fn reads_protobuf(kind: Kind) -> bool {
-    matches!(kind, Kind::Service | Kind::EndpointSlice | Kind::Endpoints)
+    matches!(kind, Kind::Service | Kind::EndpointSlice | Kind::Endpoints | Kind::Namespace)
 }
 
 /// A string that is borrowed from the object unless it has escapes.
