@@ -5,6 +5,7 @@ pub mod config;
 pub mod histogram;
 pub mod hosts_file;
 pub mod model;
+pub mod sorted;
 pub mod source;
 pub mod state_file;
 pub mod text_file;

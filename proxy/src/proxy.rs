@@ -17,7 +17,7 @@ use crate::meter::Meter;
 use crate::modes::userspace::Userspace;
 use crate::modes::{self, Dataplane, Flows, Started};
 use crate::plan::planner::Planner;
-use crate::plan::{Address, Change, Host};
+use crate::plan::{Address, Change, Host, Plans};
 
 /// What to do about the rules and routes of other modes, once this one works.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +41,8 @@ pub struct Proxy {
     health_checks: HealthCheckIndex,
     /// That of the last full sync. `None` at first and after a failure, when the kernel has to be read.
     host: Option<Host>,
+    /// Since the last sync.
+    has_drifted: bool,
     leftovers: Leftovers,
     has_tuned: bool,
     has_worked: bool,
@@ -70,6 +72,7 @@ impl Proxy {
             planner: Planner::new(config),
             health_checks: HealthCheckIndex::default(),
             host: None,
+            has_drifted: false,
             leftovers,
             has_tuned: false,
             has_worked: false,
@@ -114,10 +117,10 @@ impl Proxy {
             cleaner.expect(&changes);
             stuck.expect(&changes);
         }
-        if self.host.take().as_ref() == Some(&host) {
-            self.dataplanes.iter_mut().try_for_each(|dataplane| dataplane.partial_sync(&changes))?;
-        } else {
-            self.full_sync(&host)?;
+        match (self.host.take().as_ref() == Some(&host), std::mem::take(&mut self.has_drifted)) {
+            (true, false) => self.dataplanes.iter_mut().try_for_each(|dataplane| dataplane.partial_sync(&changes))?,
+            (true, true) => self.put_right(&host, |dataplane, plans| dataplane.repair(&host, plans, &changes))?,
+            (false, _) => self.put_right(&host, |dataplane, plans| dataplane.full_sync(&host, plans))?,
         }
         if let Some((cleaner, stuck)) = &self.conntrack {
             cleaner.committed();
@@ -137,7 +140,7 @@ impl Proxy {
             false => self.dataplanes.iter_mut().map(|dataplane| dataplane.drift()).max().unwrap_or(Drift::None),
         };
         if drift != Drift::None {
-            (self.host, self.deferring) = (None, false);
+            (self.has_drifted, self.deferring) = (true, false);
         }
         drift
     }
@@ -145,7 +148,7 @@ impl Proxy {
     /// Reads what connections have met, if that is due, and gives the Services that the next [`Self::sync`] must take
     /// for changed: a backend of theirs is ejected, put on trial or readmitted.
     pub fn watch_backends(&mut self) -> Option<Vec<ServiceKey>> {
-        self.host.as_ref()?;
+        self.host.as_ref().filter(|_| !self.has_drifted)?;
         let evidence = self.readings.take(&mut self.dataplanes)?;
         Some(self.planner.weigh(Instant::now(), &evidence, &self.config.failover))
     }
@@ -197,13 +200,18 @@ impl Proxy {
         explain::ports(service, &self.planner, &mut *self.dataplanes[0], dns, &self.readings.ejected(&self.planner))
     }
 
-    fn full_sync(&mut self, host: &Host) -> Result<(), Error> {
+    /// For a kernel that may have held anything.
+    fn put_right(
+        &mut self,
+        host: &Host,
+        sync: impl Fn(&mut dyn Dataplane, &Plans) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         // Before the rules, whose timeout policy copies these settings. Their trial has made the kernel load conntrack.
         if self.mode != Mode::Userspace && !std::mem::replace(&mut self.has_tuned, true) {
             conntrack::tune(&self.config.conntrack);
         }
         let plans = self.planner.plans();
-        let outcome = self.dataplanes.iter_mut().try_for_each(|dataplane| dataplane.full_sync(host, plans));
+        let outcome = self.dataplanes.iter_mut().try_for_each(|dataplane| sync(&mut **dataplane, plans));
         if let Some((cleaner, stuck)) = &self.conntrack {
             // Nobody knows what the kernel held until now, so every flow is checked.
             let all: Vec<_> = plans.values().map(|plan| Change { old: None, new: Some(plan.clone()) }).collect();

@@ -62,3 +62,40 @@ fn changes_to_other_tables_cause_no_read_and_no_write() {
         assert_eq!((handles(), scene.status()["driftRepairs"].as_u64()), (before, Some(0)));
     });
 }
+
+#[test]
+fn deleted_changed_and_added_elements_are_put_right_one_by_one() {
+    sealed(|lab| {
+        let scene = Scene::new(lab);
+        scene.serve_web(&[&scene.a]);
+        let _daemon = scene.start("nftables");
+        let nft = |command: &str| scene.node.run("nft", &[command]);
+        // A full sync writes every rule anew, which gives it a new handle.
+        let handles = || scene.node.run("nft", &["--handle", "list", "chain", "ip", "portolan", "lookup"]);
+        let elements = || {
+            let listed = ["map ip portolan frontends", "map ip6 portolan backends", "set ip portolan clusterips"];
+            let listed = listed.map(|set| nft(&format!("list {set}"))).join(",");
+            let mut words: Vec<_> = listed.split([',', '{', '}']).map(|it| it.trim().to_owned()).collect();
+            words.sort();
+            words
+        };
+        // The last of these syncs is a partial one, and so comes after any full sync that the start still owed.
+        for (pod, name) in [(&scene.b, "b"), (&scene.a, "a")] {
+            scene.serve_web(&[pod]);
+            scene.wait_for_backends((WEB.v4, 80), &[name]);
+        }
+        let (rules, right) = (handles(), elements());
+        const WEBS: &str = "element ip portolan frontends { 10.96.0.80 . tcp . 80";
+        for damage in [
+            format!("delete {WEBS} }}"),
+            format!("delete {WEBS} }}; add {WEBS} : 0:7 }}"),
+            "add element ip portolan clusterips { 10.96.7.7 }".into(),
+            "flush map ip6 portolan backends".into(),
+        ] {
+            nft(&damage);
+            wait_until(&format!("the repair of {damage:?}"), || elements() == right);
+            assert_eq!(handles(), rules, "{damage}");
+        }
+        scene.wait_for_backends((WEB.v6, 80), &["a"]);
+    });
+}

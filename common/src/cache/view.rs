@@ -11,7 +11,8 @@ use rpds::HashTrieMapSync;
 use super::dns_service::{Labelled, USUAL_NAMES};
 use super::runs::Runs;
 use super::table::ServiceTable;
-use crate::model::{Node, Service, ServiceKey};
+use crate::model::{Node, Service, ServiceKey, Slice, changed_slices};
+use crate::sorted::{Difference, differences};
 
 #[derive(Clone, Debug)]
 pub struct View {
@@ -147,13 +148,14 @@ impl View {
 
     pub(super) fn put(&mut self, key: &ServiceKey, service: Option<Arc<Service>>) {
         let old = self.service(key);
-        let (had, before) = (old.is_some(), addresses_of(old));
-        let after = addresses_of(service.as_ref());
-        for &gone in before.iter().filter(|address| after.binary_search(address).is_err()) {
-            self.addresses.remove(&(gone, Some(key.clone())));
-        }
-        for &new in after.iter().filter(|address| before.binary_search(address).is_err()) {
-            self.addresses.insert((new, Some(key.clone())));
+        let had = old.is_some();
+        let [gone, added] = changed_slices(slices_of(old), slices_of(service.as_ref()));
+        let (before, after) = (addresses_of(old, &gone), addresses_of(service.as_ref(), &added));
+        for difference in differences(&before, &after) {
+            match difference {
+                Difference::Gone(_, &address) => self.addresses.remove(&(address, Some(key.clone()))),
+                Difference::New(_, &address) => self.addresses.insert((address, Some(key.clone()))),
+            }
         }
         if had != service.is_some() {
             self.count_namespace(key.namespace(), service.is_some());
@@ -174,11 +176,15 @@ impl View {
     }
 }
 
-fn addresses_of(service: Option<&Arc<Service>>) -> Vec<IpAddr> {
-    let Some(service) = service else { return Vec::new() };
-    let ready = service.endpoints().filter(|endpoint| endpoint.ready).flat_map(|endpoint| endpoint.addresses());
-    let mut addresses: Vec<_> = service.spec.cluster_ips().iter().copied().chain(ready).collect();
+fn slices_of(service: Option<&Arc<Service>>) -> &[Arc<Slice>] {
+    service.map_or(&[], |service| &service.slices)
+}
+
+/// Its ClusterIPs, and the ready addresses in some of its slices, each as often as it comes. Sorted.
+fn addresses_of(service: Option<&Arc<Service>>, slices: &[&Slice]) -> Vec<IpAddr> {
+    let cluster_ips = service.into_iter().flat_map(|service| service.spec.cluster_ips()).copied();
+    let ready = slices.iter().flat_map(|slice| &slice.endpoints).filter(|endpoint| endpoint.ready);
+    let mut addresses: Vec<_> = cluster_ips.chain(ready.flat_map(|endpoint| endpoint.addresses())).collect();
     addresses.sort_unstable();
-    addresses.dedup();
     addresses
 }

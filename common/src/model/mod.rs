@@ -19,5 +19,5 @@ pub use object::{Body, Kind, Object, ObjectRef};
 pub use pod::{DnsPolicy, NodePods, Pod, Resolver};
 pub use policy::{Action, DnsEgress, DnsPeer, DnsRule, NetworkPolicy, Policies, Policy, PolicyKind, Unreadable};
 pub use service::{Exposure, Service, ServicePort, ServiceSpec, Target, TrafficPolicy};
-pub use slice::{Endpoint, EndpointDetails, Locality, Slice, SlicePort};
+pub use slice::{Endpoint, EndpointDetails, Locality, Slice, SlicePort, changed_slices};
 pub use watched::Watched;

@@ -1,8 +1,10 @@
 //! An EndpointSlice.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use super::{Family, Protocol, ServiceKey, ServicePort};
+use crate::sorted::{Difference, differences_by};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slice {
@@ -21,6 +23,19 @@ impl Slice {
     pub fn target_port(&self, port: &ServicePort) -> Option<u16> {
         self.ports.iter().find(|it| it.name == port.name && it.protocol == port.protocol).map(|it| it.port)
     }
+}
+
+/// The slices that only the `old` list has, and those that only the `new` one has. It is quick for lists in the order
+/// of their names.
+pub fn changed_slices<'a>(old: &'a [Arc<Slice>], new: &'a [Arc<Slice>]) -> [Vec<&'a Slice>; 2] {
+    let (mut gone, mut added) = (Vec::new(), Vec::new());
+    for difference in differences_by(old, new, |old, new| old.name.cmp(&new.name)) {
+        match difference {
+            Difference::Gone(_, slice) => gone.push(&**slice),
+            Difference::New(_, slice) => added.push(&**slice),
+        }
+    }
+    [gone, added]
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

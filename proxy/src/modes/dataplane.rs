@@ -25,6 +25,11 @@ pub trait Dataplane: Send {
     /// What has happened since the last call. It is asked ten times a second, so it must cost next to nothing.
     fn drift(&mut self) -> Drift;
 
+    /// Undoes the drift that it has reported, and carries out the `changes` that have led to `plans` meanwhile.
+    fn repair(&mut self, host: &Host, plans: &Plans, _changes: &[Change]) -> Result<(), Error> {
+        self.full_sync(host, plans)
+    }
+
     /// The sorted backends that the node really holds for a frontend, or `None` if it lacks the frontend.
     fn read_back(&mut self, frontend: Address) -> Result<Option<Vec<SocketAddr>>, Error>;
 
@@ -49,7 +54,7 @@ pub trait Dataplane: Send {
         0
     }
 
-    /// The frontends that `full_sync` found in the kernel and removed, whose flows are now stale.
+    /// The frontends that `full_sync` or `repair` found in the kernel and removed, whose flows are now stale.
     fn take_withdrawn(&mut self) -> Vec<Address> {
         Vec::new()
     }

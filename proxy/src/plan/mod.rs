@@ -1,6 +1,7 @@
 //! What every mode is asked to do for one port of one Service in one family. Working it out is pure: a Service and
 //! the node go in, and frontends and backends come out.
 
+mod candidates;
 pub(crate) mod failover;
 mod host;
 pub(crate) mod planner;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use portolan_common::model::{Family, Protocol, ServiceKey, TrafficPolicy};
+use portolan_common::sorted::{Difference, differences};
 use smallvec::SmallVec;
 
 pub(crate) use self::host::{Host, LocalPods, merged};
@@ -100,6 +102,15 @@ impl Plan {
     /// Whether a flow that already goes to `backend` may stay there.
     pub fn keeps(&self, backend: SocketAddr) -> bool {
         [&self.cluster, &self.local, &self.draining].iter().any(|list| has(list, backend))
+    }
+
+    /// The backends that a list of this plan has and the same list of the `next` one lacks.
+    pub(crate) fn leavers<'a>(&'a self, next: &'a Self) -> impl Iterator<Item = SocketAddr> {
+        let lists = [(&self.cluster, &next.cluster), (&self.local, &next.local), (&self.draining, &next.draining)];
+        lists.into_iter().flat_map(|(old, new)| differences(old, new)).filter_map(|difference| match difference {
+            Difference::Gone(_, backend) => Some(backend.socket()),
+            Difference::New(..) => None,
+        })
     }
 
     /// Whether failover is on, and has another backend to turn to.

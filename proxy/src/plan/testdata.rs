@@ -79,7 +79,7 @@ fn service() -> impl Strategy<Value = Value> {
         })
 }
 
-fn slice() -> impl Strategy<Value = Value> {
+pub fn slice() -> impl Strategy<Value = Value> {
     let often = || proptest::bool::weighted(0.8);
     let endpoint = (1..10u8, often(), often(), often(), select(vec![NODE, "node2"]), select(vec!["east", "west"]));
     (key(), 0..3, often(), 8080..8082, proptest::collection::vec(endpoint, 0..7)).prop_map(

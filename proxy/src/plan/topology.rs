@@ -2,9 +2,10 @@
 
 use std::net::IpAddr;
 
-use portolan_common::model::{Endpoint, Family, Locality, Node, Service, ServicePort};
+use portolan_common::model::{Locality, Node};
 
 use crate::plan::Backend;
+use crate::plan::candidates::Candidate;
 use crate::plan::failover::{Standing, Verdicts};
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -17,40 +18,40 @@ pub(crate) struct Choice {
     pub has_spares: bool,
 }
 
-/// `wants_local` says whether any frontend has the Local policy, and `own_dns` whether this daemon answers on the port.
+/// `all` is sorted, and has each address and port once. `wants_local` says whether any frontend has the Local policy,
+/// and `own_dns` whether this daemon answers on the port.
 pub(crate) fn choose(
-    service: &Service,
-    port: &ServicePort,
-    family: Family,
+    all: &[Candidate],
     node: &Node,
     wants_local: bool,
     own_dns: bool,
     verdicts: Option<&Verdicts>,
 ) -> Choice {
-    let all = merge_slices(service, port, family);
     let standing = |backend: &Backend| verdicts?.standings.get(&backend.socket()).copied();
-    let those = |wanted: &dyn Fn(&Endpoint) -> bool| -> Box<[Backend]> {
-        all.iter().filter(|(_, endpoint)| wanted(endpoint)).map(|(backend, _)| *backend).collect()
-    };
     // A pod that is shutting down but still serves is better than none.
-    let or_terminating = |ready: Box<[Backend]>, wanted: &dyn Fn(&Endpoint) -> bool| {
-        if ready.is_empty() { those(&|it| it.serving && it.terminating && wanted(it)) } else { ready }
-    };
+    let is_leaving = |it: &Candidate| it.is_serving() && it.terminating;
 
     // The rules for our own DNS get queries only while this daemon or its DNS pod is down. Endpoints on this node are
     // likely to be down with it, so only the most distant kind is used. This comes before hints, which may name them.
-    let distance = |it: &Endpoint| if own_dns { Distance::of(it, &node.addresses) } else { Distance::OtherNode };
-    let endpoints = all.iter().map(|(_, endpoint)| *endpoint);
-    let farthest_ready = endpoints.clone().filter(|it| it.ready).map(distance).max();
-    let eligible = |it: &Endpoint| it.ready && Some(distance(it)) == farthest_ready;
-    let farthest_leaving = endpoints.filter(|it| it.serving && it.terminating).map(distance).max();
+    let distance = |it: &Candidate| if own_dns { Distance::of(it, &node.addresses) } else { Distance::OtherNode };
+    let farthest = |wanted: &dyn Fn(&Candidate) -> bool| match own_dns {
+        true => all.iter().filter(|it| wanted(it)).map(distance).max(),
+        false => Some(Distance::OtherNode),
+    };
+    let (farthest_ready, farthest_leaving) = (farthest(&Candidate::is_ready), farthest(&is_leaving));
+    let eligible = |it: &Candidate| it.is_ready() && Some(distance(it)) == farthest_ready;
 
-    let candidates = all.iter().filter(|(_, it)| eligible(it)).map(|(backend, it)| (*it, standing(backend).is_none()));
-    let hints = Hints::in_force(candidates.clone(), node.zone.as_deref());
-    let ready = those(&|it| eligible(it) && hints.admit(it));
-    let cluster = or_terminating(ready, &|it| Some(distance(it)) == farthest_leaving);
-    let here = |endpoint: &Endpoint| wants_local && endpoint.node == Locality::Here;
-    let local = or_terminating(those(&|it| it.ready && here(it)), &here);
+    let candidates = all.iter().filter(|it| eligible(it));
+    let hints = Hints::in_force(candidates.clone(), |it| standing(&it.backend()).is_none());
+    let mut cluster = those(all, |it| eligible(it) && hints.admit(it));
+    if cluster.is_empty() {
+        cluster = those(all, |it| is_leaving(it) && Some(distance(it)) == farthest_leaving);
+    }
+    let (maybe_local, is_here) = (if wants_local { all } else { &[] }, |it: &Candidate| it.node == Locality::Here);
+    let mut local = those(maybe_local, |it| it.is_ready() && is_here(it));
+    if local.is_empty() {
+        local = those(maybe_local, |it| is_leaving(it) && is_here(it));
+    }
 
     let mut ejected = Vec::new();
     let [cluster, local] = [cluster, local].map(|list| {
@@ -65,33 +66,26 @@ pub(crate) fn choose(
     ejected.dedup();
 
     // An attempt that an ejected backend has not answered must not stay with it.
-    let draining = (all.iter())
-        .filter(|(_, endpoint)| endpoint.ready || endpoint.serving)
-        .map(|(backend, _)| *backend)
-        .filter(|backend| cluster.binary_search(backend).is_err() && local.binary_search(backend).is_err())
-        .filter(|it| {
-            ejected.binary_search(it).is_err() || standing(it) == Some(Standing::Ejected { may_yet_answer: true })
-        })
+    let may_stay = |it: &Backend| {
+        ejected.binary_search(it).is_err() || standing(it) == Some(Standing::Ejected { may_yet_answer: true })
+    };
+    // The lists are in the order of `all`.
+    let unused = if cluster.len() == all.len() { &[] } else { all }.iter();
+    let mut listed = [&cluster, &local].map(|list| list.iter().peekable());
+    let draining = unused
+        .filter(|it| listed.each_mut().map(|list| list.next_if_eq(&&it.backend()).is_none()) == [true; 2])
+        .filter(|it| it.is_ready() || it.is_serving())
+        .map(Candidate::backend)
+        .filter(may_stay)
         .collect();
-    let has_spares = !ejected.is_empty() || candidates.count() > cluster.len();
+    let has_spares = !ejected.is_empty() || (cluster.len() < all.len() && candidates.count() > cluster.len());
     Choice { cluster, local, draining, ejected: ejected.into(), has_spares }
 }
 
-/// The endpoints of all slices for this port, sorted, each address and port once.
-fn merge_slices<'a>(service: &'a Service, port: &ServicePort, family: Family) -> Vec<(Backend, &'a Endpoint)> {
-    let mut all = Vec::new();
-    for slice in service.slices.iter().filter(|slice| slice.family == family) {
-        for target in slice.ports.iter().filter(|target| target.name == port.name && target.protocol == port.protocol) {
-            all.extend(slice.endpoints.iter().map(|endpoint| {
-                let hairpin = endpoint.node != Locality::Elsewhere;
-                (Backend { ip: endpoint.address, port: target.port, hairpin }, endpoint)
-            }));
-        }
-    }
-    // An address that is reused shows twice for a while, and the entry that is not terminating is the new pod.
-    all.sort_by_key(|(backend, it)| (backend.ip, backend.port, it.terminating, !it.ready, !it.serving, it.node));
-    all.dedup_by_key(|(backend, _)| backend.socket());
-    all
+fn those(all: &[Candidate], wanted: impl Fn(&Candidate) -> bool) -> Box<[Backend]> {
+    let mut backends = Vec::with_capacity(all.iter().filter(|it| wanted(it)).count());
+    backends.extend(all.iter().filter(|it| wanted(it)).map(Candidate::backend));
+    backends.into()
 }
 
 /// How far an endpoint is from this daemon.
@@ -103,9 +97,9 @@ enum Distance {
 }
 
 impl Distance {
-    fn of(endpoint: &Endpoint, node_addresses: &[IpAddr]) -> Self {
+    fn of(endpoint: &Candidate, node_addresses: &[IpAddr]) -> Self {
         match endpoint.node {
-            _ if node_addresses.contains(&endpoint.address) => Self::ThisHost,
+            _ if node_addresses.contains(&endpoint.ip) => Self::ThisHost,
             Locality::Here => Self::LocalPod,
             _ => Self::OtherNode,
         }
@@ -113,31 +107,32 @@ impl Distance {
 }
 
 #[derive(Clone, Copy)]
-enum Hints<'a> {
+enum Hints {
     Node,
-    Zone(&'a str),
+    Zone,
     Ignored,
 }
 
-impl<'a> Hints<'a> {
+impl Hints {
     /// A level of hints counts only if every ready endpoint has one, and at least one of them names us and is sound.
     /// An endpoint is sound unless it keeps failing.
-    fn in_force<'e>(ready: impl Iterator<Item = (&'e Endpoint, bool)> + Clone, zone: Option<&'a str>) -> Self {
+    fn in_force<'a>(ready: impl Iterator<Item = &'a Candidate> + Clone, is_sound: impl Fn(&Candidate) -> bool) -> Self {
         let complete = |hints: &Self| {
-            let hinted = |(endpoint, _): (&Endpoint, bool)| match hints {
-                Self::Node => endpoint.node_hint != Locality::Unstated,
-                _ => !endpoint.zone_hints().is_empty(),
-            };
-            ready.clone().all(hinted) && ready.clone().any(|(endpoint, is_sound)| is_sound && hints.admit(endpoint))
+            ready.clone().all(|it| hints.of(it) != Locality::Unstated)
+                && ready.clone().any(|it| hints.admit(it) && is_sound(it))
         };
-        [Some(Self::Node), zone.map(Self::Zone)].into_iter().flatten().find(complete).unwrap_or(Self::Ignored)
+        [Self::Node, Self::Zone].into_iter().find(complete).unwrap_or(Self::Ignored)
     }
 
-    fn admit(self, endpoint: &Endpoint) -> bool {
+    fn of(self, endpoint: &Candidate) -> Locality {
         match self {
-            Self::Node => endpoint.node_hint == Locality::Here,
-            Self::Zone(zone) => endpoint.zone_hints().iter().any(|hint| **hint == *zone),
-            Self::Ignored => true,
+            Self::Node => endpoint.node_hint,
+            Self::Zone => endpoint.zone_hint,
+            Self::Ignored => Locality::Here,
         }
+    }
+
+    fn admit(self, endpoint: &Candidate) -> bool {
+        self.of(endpoint) == Locality::Here
     }
 }

@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use jiff::Timestamp;
-use portolan_common::model::{Service, ServiceSpec, Slice};
+use portolan_common::model::{Service, ServiceSpec, Slice, changed_slices};
 
 use crate::admin::history::{Entry, Kind};
 use crate::admin::report::{listed, some_of};
@@ -53,7 +52,8 @@ fn describe(spec: &ServiceSpec) -> String {
 
 /// Only the slices that differ are compared. The other slices' endpoints are merely counted.
 fn backends(old: Option<&Service>, new: Option<&Service>) -> Option<String> {
-    let (before, after) = (only_in(old, new), only_in(new, old));
+    let [old_slices, new_slices] = [old, new].map(|service| service.map_or(&[][..], |it| &it.slices));
+    let [before, after] = changed_slices(old_slices, new_slices);
     let (was, is) = (states(&before), states(&after));
     let mut groups = BTreeMap::<&str, Vec<IpAddr>>::new();
     for address in was.keys().chain(is.keys()).collect::<BTreeSet<_>>() {
@@ -80,11 +80,6 @@ fn backends(old: Option<&Service>, new: Option<&Service>) -> Option<String> {
     })
 }
 
-fn only_in<'a>(service: Option<&'a Service>, other: Option<&Service>) -> Vec<&'a Slice> {
-    let is_shared = |slice| other.is_some_and(|other| other.slices.iter().any(|it| Arc::ptr_eq(it, slice)));
-    service.into_iter().flat_map(|it| &it.slices).filter(|slice| !is_shared(slice)).map(|slice| &**slice).collect()
-}
-
 fn states(slices: &[&Slice]) -> BTreeMap<IpAddr, State> {
     let mut states = BTreeMap::new();
     for endpoint in slices.iter().flat_map(|slice| &slice.endpoints) {
@@ -105,6 +100,8 @@ fn target_ports(slices: &[&Slice]) -> BTreeSet<String> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use portolan_common::cache::View;
     use portolan_common::model::ServiceKey;
     use portolan_common::source::Manifest;

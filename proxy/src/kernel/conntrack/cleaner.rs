@@ -86,8 +86,7 @@ impl Change {
 
     fn may_strand_flows(&self) -> bool {
         let (Some(old), Some(new)) = (&self.old, &self.new) else { return true };
-        let mut backends = old.cluster.iter().chain(&old.local).chain(&old.draining);
-        old.frontends != new.frontends || old.refuses() != new.refuses() || backends.any(|it| !new.keeps(it.socket()))
+        old.frontends != new.frontends || old.refuses() != new.refuses() || old.leavers(new).any(|it| !new.keeps(it))
     }
 }
 

@@ -30,12 +30,12 @@ impl Suspects {
     /// Comes before the commit, so that a listing under way does not take flows to a new backend for stale.
     pub fn expect(&mut self, changes: &[Change], is_suspicious: impl Fn(&Change) -> bool) {
         let commit = self.commits + 1;
-        for old in changes.iter().filter(|change| is_suspicious(change)).filter_map(|change| change.old.as_ref()) {
+        let changes: Vec<_> = changes.iter().map(|change| (change, is_suspicious(change))).collect();
+        for old in changes.iter().filter_map(|(change, suspicious)| change.old.as_ref().filter(|_| *suspicious)) {
             self.frontends.extend(old.frontends.iter().map(|it| (it.address, Suspect { plan: None, commit })));
         }
-        for change in changes {
+        for (change, suspicious) in changes {
             let Some(new) = &change.new else { continue };
-            let suspicious = is_suspicious(change);
             for frontend in &new.frontends {
                 if suspicious || self.frontends.contains_key(&frontend.address) {
                     self.frontends.insert(frontend.address, Suspect { plan: Some(new.clone()), commit });

@@ -3,23 +3,60 @@
 use std::io;
 use std::os::fd::AsFd;
 
+use foldhash::HashSet;
 use netlink_packet_netfilter::nftables::{GenMessage, NfTablesMessage};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use nix::sys::socket::{setsockopt, sockopt};
+use portolan_common::model::Family;
 use socket2::{SockFilter, SockRef};
 
-use super::TABLE;
+use super::element::Key;
 use super::transaction::COMMITS;
+use super::{TABLE, read};
 use crate::kernel::Drift;
 use crate::kernel::netlink::{self, Attributes, Netlink, RawNetfilter, netfilter_message};
 
 /// Room for some 50,000 reports between two looks. It takes memory only while they wait.
 const BUFFER: usize = 8 << 20;
 const DATAGRAM: usize = 32 << 10;
+/// Each is looked up alone. For more, the whole table is read.
+const MAX_DAMAGED: usize = 4096;
 
 pub struct Monitor {
     socket: netlink_sys::Socket,
     datagram: Vec<u8>,
+    damage: Damage,
+}
+
+/// What other programs have changed in our tables.
+pub enum Damage {
+    /// These, and nothing else.
+    Elements(HashSet<(Family, Key)>),
+    Anything,
+}
+
+impl Default for Damage {
+    fn default() -> Self {
+        Self::Elements(HashSet::default())
+    }
+}
+
+impl Damage {
+    fn add(&mut self, message_type: u16, report: &[u8]) {
+        let Self::Elements(known) = self else { return };
+        let is_of_elements =
+            matches!(i32::from(message_type & 0xff), libc::NFT_MSG_NEWSETELEM | libc::NFT_MSG_DELSETELEM);
+        let family = match report.first().copied().map(i32::from) {
+            Some(libc::NFPROTO_IPV4) => Some(Family::V4),
+            Some(libc::NFPROTO_IPV6) => Some(Family::V6),
+            _ => None,
+        };
+        let family = family.filter(|_| is_of_elements && known.len() < MAX_DAMAGED);
+        match family.and_then(|family| Some((family, read::reported_keys(family, Attributes::of(report))?))) {
+            Some((family, keys)) => known.extend(keys.into_iter().map(|key| (family, key))),
+            None => *self = Self::Anything,
+        }
+    }
 }
 
 impl Monitor {
@@ -42,7 +79,7 @@ impl Monitor {
             SockFilter::new(RETURN, 0, 0, u32::MAX),
         ])?;
         socket.add_membership(libc::NFNLGRP_NFTABLES as u32)?;
-        Ok(Self { socket, datagram: vec![0; DATAGRAM] })
+        Ok(Self { socket, datagram: vec![0; DATAGRAM], damage: Damage::default() })
     }
 
     /// What has happened since the last call.
@@ -53,15 +90,24 @@ impl Monitor {
         loop {
             match self.socket.recv(&mut &mut self.datagram[..], 0) {
                 Ok(length) => {
-                    let mut reports = netlink::messages(&self.datagram[..length.min(DATAGRAM)]);
-                    if reports.any(|(_, payload)| Attributes::of(payload).text(TABLE_NAME) == Some(TABLE)) {
-                        drift = Drift::Seen;
+                    for (header, payload) in netlink::messages(&self.datagram[..length.min(DATAGRAM)]) {
+                        if Attributes::of(payload).text(TABLE_NAME) == Some(TABLE) {
+                            drift = Drift::Seen;
+                            self.damage.add(header.message_type, payload);
+                        }
                     }
                 }
-                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => drift = drift.max(Drift::Possible),
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {
+                    (drift, self.damage) = (drift.max(Drift::Possible), Damage::Anything);
+                }
                 Err(_) => return drift,
             }
         }
+    }
+
+    /// All that [`Self::drift`] has met since the last call.
+    pub fn take_damage(&mut self) -> Damage {
+        std::mem::take(&mut self.damage)
     }
 }
 

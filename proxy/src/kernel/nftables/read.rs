@@ -97,7 +97,7 @@ pub fn backends(netlink: &mut Netlink, frontend: Address) -> io::Result<Option<V
     Ok(Some(backends))
 }
 
-fn value_of(netlink: &mut Netlink, family: Family, key: Key) -> io::Result<Option<Value>> {
+pub fn value_of(netlink: &mut Netlink, family: Family, key: Key) -> io::Result<Option<Value>> {
     let Some(set) = key.set() else { return Ok(None) };
     let wanted = SetElementList::Elements(vec![super::transaction::element(key, Value::None)]);
     let attributes = vec![SetElementList::Table(TABLE.into()), SetElementList::Set(set.to_string()), wanted];
@@ -107,6 +107,16 @@ fn value_of(netlink: &mut Netlink, family: Family, key: Key) -> io::Result<Optio
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error),
     }
+}
+
+/// The keys in the kernel's report of added or deleted elements. `None` unless we might have written them all, and
+/// [`value_of`] can look them up, which it cannot for an interval.
+pub fn reported_keys(family: Family, report: Attributes<'_>) -> Option<Vec<Key>> {
+    const SET: u16 = 2;
+    let name = report.text(SET)?;
+    let set = Set::all().find(|set| *set != Set::Ranges && set.to_string() == name)?;
+    let key = |element: Attributes<'_>| Key::decode(set, family, element.nested(KEY)?.bytes(VALUE)?, None);
+    listed(report).map(key).collect::<Option<Vec<_>>>().filter(|keys| !keys.is_empty())
 }
 
 fn listed(message: Attributes<'_>) -> impl Iterator<Item = Attributes<'_>> {

@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use foldhash::{HashMap, HashSet};
 use portolan_common::model::{Family, ServiceKey};
 
 use self::evidence::Counters;
@@ -23,7 +24,7 @@ use crate::kernel::Drift;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::nftables::element::{Edit, Elements, Key, affinity_chain_seconds};
 use crate::kernel::nftables::inherited::boot_chain;
-use crate::kernel::nftables::monitor::{self, Monitor};
+use crate::kernel::nftables::monitor::{self, Damage, Monitor};
 use crate::kernel::nftables::read::{self, Found};
 use crate::kernel::nftables::rule::Chain;
 use crate::kernel::nftables::sets::{MAX_EVIDENCE, Set};
@@ -61,6 +62,8 @@ pub(crate) struct Nftables {
     monitor: Option<Monitor>,
     /// Whether someone else committed before the monitor started.
     unobserved: bool,
+    /// For a cause of drift that the monitor does not know.
+    needs_full_sync: bool,
 }
 
 impl Nftables {
@@ -84,8 +87,21 @@ impl Nftables {
             support = Support::probe(&mut netlink, family);
             try_with(&mut netlink, &support.parts)?;
         }
-        let (host, layouts, counters, withdrawn, unserved, monitor, unobserved) = Default::default();
-        Ok(Self { netlink, room, ruleset, host, layouts, support, counters, withdrawn, unserved, monitor, unobserved })
+        let (host, layouts, counters, withdrawn, unserved, monitor, unobserved, needs_full_sync) = Default::default();
+        Ok(Self {
+            netlink,
+            room,
+            ruleset,
+            host,
+            layouts,
+            support,
+            counters,
+            withdrawn,
+            unserved,
+            monitor,
+            unobserved,
+            needs_full_sync,
+        })
     }
 
     fn fails_over(&self) -> bool {
@@ -145,13 +161,34 @@ impl Nftables {
             }
         }
         transaction.add_chains(chains);
+        self.note_withdrawn(&edits);
+        self.write(transaction, &edits)?;
+        plans.iter().for_each(|plan| self.unserved.set(plan.address, &plan.service, layout.excess(plan)));
+        self.layouts.insert(family, layout);
+        Ok(())
+    }
+
+    fn note_withdrawn(&mut self, edits: &[Edit]) {
         self.withdrawn.extend(edits.iter().filter_map(|edit| match edit {
             Edit::Delete(Key::Frontend(address)) => Some(*address),
             _ => None,
         }));
-        self.write(transaction, &edits)?;
-        plans.iter().for_each(|plan| self.unserved.set(plan.address, &plan.service, layout.excess(plan)));
-        self.layouts.insert(family, layout);
+    }
+
+    /// Looks each of the elements up, and writes those that are wrong.
+    fn repair_elements(&mut self, damaged: &HashSet<(Family, Key)>) -> Result<(), Error> {
+        for family in Family::ALL {
+            let keys = damaged.iter().filter(|(its, _)| *its == family);
+            let found = keys.map(|&(_, key)| Ok((key, read::value_of(&mut self.netlink, family, key)?)));
+            let found = found.collect::<std::io::Result<HashMap<_, _>>>();
+            let found = found.map_err(Error::when(format!("cannot read {family} table {TABLE}")))?;
+            let layout = self.layouts.get(&family).filter(|_| !found.is_empty());
+            let edits = layout.map(|layout| layout.repair(found)).unwrap_or_default();
+            if !edits.is_empty() {
+                self.note_withdrawn(&edits);
+                self.write(Transaction::new(family, TABLE), &edits)?;
+            }
+        }
         Ok(())
     }
 
@@ -178,6 +215,8 @@ impl Nftables {
 impl Dataplane for Nftables {
     fn full_sync(&mut self, host: &Host, plans: &Plans) -> Result<(), Error> {
         self.layouts.clear();
+        self.needs_full_sync = false;
+        self.monitor.as_mut().map(Monitor::take_damage);
         self.support.follow_sysctls();
         self.unserved.retain(|address| plans.contains_key(&address));
         self.host = Some(host.clone());
@@ -199,8 +238,21 @@ impl Dataplane for Nftables {
     fn drift(&mut self) -> Drift {
         self.unserved.log();
         let is_outdated = std::mem::take(&mut self.unobserved) || (self.fails_over() && self.support.is_outdated());
+        self.needs_full_sync |= is_outdated;
         let earlier = if is_outdated { Drift::Possible } else { Drift::None };
         self.monitor.as_mut().map_or(Drift::None, Monitor::drift).max(earlier)
+    }
+
+    fn repair(&mut self, host: &Host, plans: &Plans, changes: &[Change]) -> Result<(), Error> {
+        match self.monitor.as_mut().map(Monitor::take_damage) {
+            Some(Damage::Elements(damaged))
+                if !self.needs_full_sync && damaged.iter().all(|(family, _)| self.layouts.contains_key(family)) =>
+            {
+                self.repair_elements(&damaged)?;
+                self.partial_sync(changes)
+            }
+            _ => self.full_sync(host, plans),
+        }
     }
 
     fn read_back(&mut self, frontend: Address) -> Result<Option<Vec<SocketAddr>>, Error> {

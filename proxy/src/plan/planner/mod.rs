@@ -13,6 +13,7 @@ use portolan_common::model::{
 };
 use smallvec::SmallVec;
 
+use crate::plan::candidates::{Candidates, Selection};
 use crate::plan::failover::{Evidence, Judge, Verdicts};
 use crate::plan::{Address, Change, Failover, Frontend, FrontendKind, Plan, Plans, merged, topology};
 
@@ -33,6 +34,7 @@ pub struct Planner {
     /// Sorted, so the first one wins.
     claims: HashMap<Address, SmallVec<[Claim; 1]>>,
     plans: Plans,
+    candidates: Candidates,
     /// How many this update has found.
     new_conflicts: usize,
     judge: Judge,
@@ -145,6 +147,7 @@ impl Planner {
                 }
             }
         }
+        abandoned.iter().for_each(|address| self.candidates.forget(*address));
         let gone = abandoned.into_iter().filter_map(|address| self.plans.remove(&address));
         changes.extend(gone.map(|old| Change { old: Some(old), new: None }));
         changes
@@ -199,7 +202,7 @@ impl Planner {
         }
     }
 
-    fn plan(&self, service: &Service, port: &ServicePort, address: Address) -> Plan {
+    fn plan(&mut self, service: &Service, port: &ServicePort, address: Address) -> Plan {
         let spec = &service.spec;
         let mut frontends: SmallVec<[Frontend; 1]> = frontends(spec, port, address)
             .filter(|frontend| self.allows(frontend.kind) && self.winner(frontend.address) == Some(&spec.key))
@@ -214,7 +217,9 @@ impl Planner {
         let fails_over = spec.failover && address.protocol != Protocol::Udp && !own_dns;
         let verdicts = self.judge.verdicts(address).filter(|_| fails_over);
         let sticky = verdicts.filter(|_| spec.affinity.is_some());
-        let choice = topology::choose(service, port, address.family(), &self.node, wants_local, own_dns, verdicts);
+        let selection = Selection { port: port.clone(), family: address.family(), zone: self.node.zone.clone() };
+        let candidates = self.candidates.of(address, service, selection);
+        let choice = topology::choose(&candidates, &self.node, wants_local, own_dns, verdicts);
         let balanced = frontends.iter().any(|frontend| frontend.kind == FrontendKind::LoadBalancer);
         let exposure = spec.exposure.as_deref().filter(|_| balanced);
         Plan {

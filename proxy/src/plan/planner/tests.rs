@@ -181,7 +181,9 @@ fn our_own_dns_falls_back_to_other_nodes_before_this_one() {
         let view = view_with(&endpoints.join(", "));
         let service = view.services().next().unwrap();
         let port = &service.spec.ports[0];
-        let choice = topology::choose(service, port, Family::V4, view.node().unwrap(), false, true, None);
+        let node = view.node().unwrap();
+        let selection = Selection { port: port.clone(), family: Family::V4, zone: node.zone.clone() };
+        let choice = topology::choose(&selection.among(service.slices.iter().map(|it| &**it)), node, false, true, None);
         assert_eq!([&choice.cluster, &choice.draining].map(|list| last_bytes(list)), expected, "{endpoints:?}");
     }
 }

@@ -91,9 +91,8 @@ impl Change {
     fn loses_a_backend(&self) -> bool {
         let Some(old) = self.old.as_deref() else { return false };
         let Some(new) = self.new.as_deref() else { return is_watched(old) };
-        let mut backends = [&old.cluster, &old.local, &old.draining, &old.failover.ejected].into_iter().flatten();
-        is_watched(new)
-            && (!is_watched(old) || old.frontends != new.frontends || backends.any(|it| new.has_lost(it.socket())))
+        let mut backends = old.leavers(new).chain(old.failover.ejected.iter().map(|it| it.socket()));
+        is_watched(new) && (!is_watched(old) || old.frontends != new.frontends || backends.any(|it| new.has_lost(it)))
     }
 }
 

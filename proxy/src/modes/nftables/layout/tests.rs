@@ -2,14 +2,15 @@ use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
 use portolan_common::cache::{Event, Index};
-use portolan_common::model::{Family, Kind, Protocol, ServiceKey};
+use portolan_common::model::{Family, Kind, Protocol, ServiceKey, TrafficPolicy};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::*;
-use crate::plan::Frontend;
+use crate::kernel::nftables::element::Peer;
 use crate::plan::planner::Planner;
 use crate::plan::testdata::{object, seeded};
+use crate::plan::{Frontend, FrontendKind};
 
 /// Edits as the kernel does: it refuses to add what it has, and to delete what it lacks.
 fn perform(kernel: &mut Elements, edit: Edit) {
@@ -135,4 +136,24 @@ fn what_is_past_a_limit_is_told() {
     let mut full = Layout { tags: (1..=Tag::MAX_PORTS).map(Tag::of_port).collect(), ..Layout::default() };
     assert_eq!(full.update([].into_iter(), [&plan([1], None)].into_iter()), []);
     assert_eq!(full.excess(&plan([1], None)), Some(Excess::Ports(address)));
+}
+
+#[test]
+fn a_repair_edits_only_the_given_keys_that_are_wrong() {
+    let (layout, edits) = Layout::from_kernel(Elements::default(), [&plan([1, 2, 3], None)].into_iter());
+    let slots = edits.iter().filter_map(|edit| match edit {
+        Edit::Add(key @ Key::Slot(..), value) => Some((*key, *value)),
+        _ => None,
+    });
+    let [(lost, first), (changed, second), (right, third)] = slots.collect::<Vec<_>>()[..] else { panic!() };
+    let [added, added_and_deleted] = [8, 9].map(|last| Key::ClusterIp(Ipv4Addr::new(10, 96, 0, last).into()));
+    let found = [
+        (lost, None),
+        (changed, Some(third)),
+        (right, Some(third)),
+        (added, Some(Value::None)),
+        (added_and_deleted, None),
+    ];
+    let expected = [Edit::Add(lost, first), Edit::Replace(changed, second), Edit::Delete(added)];
+    assert_eq!(layout.repair(found.into_iter().collect()), expected);
 }
