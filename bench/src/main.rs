@@ -11,7 +11,10 @@ mod latency;
 mod output;
 mod proxy;
 mod serve;
+mod soak;
+mod stage;
 mod sys;
+mod target;
 
 use std::process::ExitCode;
 
@@ -37,6 +40,8 @@ enum Command {
     Cluster(cluster::Arguments),
     /// Runs Portolan and its peers in turn in a sealed lab, and writes JSON, a table and charts
     Compare(compare::Arguments),
+    /// Runs one daemon under churn and load in a sealed lab, and checks that nothing grows
+    Soak(soak::Arguments),
     /// Writes the table and charts again from the results of `compare`
     Report(compare::ReportArguments),
 }
@@ -49,6 +54,7 @@ fn main() -> ExitCode {
         Command::Serve(arguments) => serve::main(&arguments),
         Command::Cluster(arguments) => cluster::main(&arguments),
         Command::Compare(arguments) => compare::main(&arguments),
+        Command::Soak(arguments) => soak::main(&arguments),
         Command::Report(arguments) => compare::report(&arguments),
     });
     if let Err(error) = &outcome {

@@ -1,4 +1,4 @@
-//! The far end of a measurement: an echo over TCP and UDP.
+//! The far end of a measurement: an echo over TCP and UDP, or a DNS upstream that does next to no work.
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
@@ -9,6 +9,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
+use crate::dns::after_name;
 use crate::sys::batch::Batch;
 use crate::{interrupt, output};
 
@@ -23,6 +24,9 @@ const LARGE_READ: usize = 128 << 10;
 pub struct Arguments {
     /// Where to listen, such as 0.0.0.0:8080
     address: SocketAddr,
+    /// In place of the echo, answer DNS over UDP: every name has the address 192.0.2.1
+    #[arg(long)]
+    dns: bool,
     /// When to end
     #[arg(long, default_value = "1h", value_parser = output::duration)]
     duration: Duration,
@@ -30,9 +34,14 @@ pub struct Arguments {
 
 pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
     let cannot = || format!("cannot listen on {}", arguments.address);
-    let address = echo_streams(arguments.address).with_context(cannot)?;
-    echo_datagrams(address).with_context(cannot)?;
-    eprintln!("echoing TCP and UDP on {address}");
+    if arguments.dns {
+        serve_datagrams(arguments.address, answer).with_context(cannot)?;
+        eprintln!("answering DNS on {}", arguments.address);
+    } else {
+        let address = echo_streams(arguments.address).with_context(cannot)?;
+        serve_datagrams(address, |_, length| length).with_context(cannot)?;
+        eprintln!("echoing TCP and UDP on {address}");
+    }
     interrupt::sleep(arguments.duration);
     Ok(())
 }
@@ -76,7 +85,26 @@ async fn echo(mut stream: TcpStream) -> io::Result<()> {
     Ok(())
 }
 
-fn echo_datagrams(address: SocketAddr) -> io::Result<()> {
+/// Turns a query into its answer, where it lies. Anything else becomes an empty datagram.
+fn answer(room: &mut [u8], length: usize) -> usize {
+    const HEADER: usize = 12;
+    const A_IN: [u8; 4] = [0, 1, 0, 1];
+    /// The question's name, for 300 s.
+    const RECORD: &[u8] = b"\xc0\x0c\0\x01\0\x01\0\0\x01\x2c\0\x04\xc0\0\x02\x01";
+    /// EDNS, with room for 1,232 bytes.
+    const OPT: &[u8] = b"\0\0\x29\x04\xd0\0\0\0\0\0\0";
+    let end = after_name(&room[..length], HEADER).map(|at| at + A_IN.len());
+    let Some(end) = end.filter(|end| *end <= length.min(room.len() - RECORD.len() - OPT.len())) else { return 0 };
+    let (has_record, has_edns) = (room[..end].ends_with(&A_IN), length > end);
+    room[2..HEADER].copy_from_slice(&[0x81, 0x80, 0, 1, 0, has_record.into(), 0, 0, 0, has_edns.into()]);
+    [(has_record, RECORD), (has_edns, OPT)].into_iter().filter(|(is_there, _)| *is_there).fold(end, |at, (_, part)| {
+        room[at..at + part.len()].copy_from_slice(part);
+        at + part.len()
+    })
+}
+
+/// `reply` is lent each datagram with the room behind it, and its length. It gives the length of the reply.
+fn serve_datagrams(address: SocketAddr, reply: impl Fn(&mut [u8], usize) -> usize + Send + 'static) -> io::Result<()> {
     let socket = UdpSocket::bind(address)?;
     SockRef::from(&socket).set_recv_buffer_size(SOCKET_BUFFER)?;
     SockRef::from(&socket).set_send_buffer_size(SOCKET_BUFFER)?;
@@ -84,7 +112,7 @@ fn echo_datagrams(address: SocketAddr) -> io::Result<()> {
         let mut batch = Batch::new();
         loop {
             // The client counts what could not be read or sent as lost.
-            let _ = batch.receive(&socket).and_then(|_| batch.send_back(&socket));
+            let _ = batch.receive(&socket).and_then(|_| batch.edit(&reply).send_back(&socket));
         }
     });
     Ok(())

@@ -85,7 +85,8 @@ struct Trial<'a> {
 }
 
 pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
-    let (api, server) = (Api::connect(arguments.kubeconfig.as_deref())?, arguments.server.address()?);
+    let (api, server) =
+        (Api::connect(arguments.kubeconfig.as_deref())?, arguments.server.address(arguments.kubeconfig.as_deref())?);
     let towards_server = || dns::link::connect_udp(server, 0)?.local_addr().map(|own| own.ip());
     let own =
         arguments.address.map_or_else(towards_server, Ok).context("cannot tell this pod's address: pass --address")?;

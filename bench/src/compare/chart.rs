@@ -6,16 +6,19 @@ use std::path::Path;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::results::{Figure, Results, Spread, Subject};
+use super::figures::{Figure, Subject};
+use super::results::{Results, Spread};
+use super::table::heading;
 use crate::output::figure;
 
-const CHARTS: [(&str, &[Figure]); 6] = [
-    ("dns.svg", &[Figure::ClusterDns, Figure::OutsideDns]),
+const CHARTS: [(&str, &[Figure]); 7] = [
+    ("dns.svg", &[Figure::ClusterDns, Figure::PodDns, Figure::OutsideDns, Figure::UncachedDns]),
+    ("ipvs.svg", &[Figure::IpvsColdStart, Figure::IpvsUpdate, Figure::IpvsMemory]),
     ("lookups.svg", &[Figure::GlibcExternal, Figure::MuslExternal, Figure::GlibcOtherNamespace]),
     ("control.svg", &[Figure::ColdStart, Figure::Update, Figure::Memory]),
     ("traffic.svg", &[Figure::Connections, Figure::RelayConnections, Figure::RelayThroughput]),
     ("dead-backend.svg", &[Figure::DeadBackendFailures, Figure::DeadBackendDelays, Figure::DeadBackendReturn]),
-    ("api-server.svg", &[Figure::ApiStartBytes, Figure::ApiStartCpu, Figure::ApiWriteBytes]),
+    ("api-server.svg", &[Figure::ApiStartBytes, Figure::ApiRestartBytes, Figure::ApiStartCpu, Figure::ApiWriteBytes]),
 ];
 const WIDTH: u32 = 760;
 const ROW: i32 = 26;
@@ -32,7 +35,7 @@ pub fn draw_all(results: &Results, folder: &Path) -> anyhow::Result<()> {
         let panels: Vec<_> = shown.iter().filter_map(|figure| Some((*figure, figures.get(figure)?))).collect();
         let file = folder.join(name);
         if !panels.is_empty() {
-            draw(&file, &panels)?;
+            draw(&file, &panels, results.services)?;
         } else if file.exists() {
             std::fs::remove_file(file)?;
         }
@@ -40,14 +43,14 @@ pub fn draw_all(results: &Results, folder: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn draw(file: &Path, panels: &[Panel]) -> anyhow::Result<()> {
-    let rows: usize = panels.iter().map(|(_, bars)| bars.len() + 2).sum();
+fn draw(file: &Path, panels: &[Panel], services: u32) -> anyhow::Result<()> {
+    let rows: usize = panels.iter().map(|(_, bars)| bars.len() + 2).sum::<usize>() + 1;
     let area = SVGBackend::new(file, (WIDTH, rows as u32 * ROW as u32)).into_drawing_area();
     area.fill(&WHITE)?;
     let text = |size, side| TextStyle::from(("sans-serif", size)).pos(Pos::new(side, VPos::Center));
     let mut middle = ROW;
     for (measured, bars) in panels {
-        area.draw_text(&format!("{} ({})", measured.title(), measured.unit()), &text(19, HPos::Left), (12, middle))?;
+        area.draw_text(&heading(*measured), &text(18, HPos::Left), (12, middle))?;
         let most = bars.values().map(|spread| spread.most).fold(f64::MIN_POSITIVE, f64::max);
         let at = |value: f64| BARS_START + (value / most * LONGEST_BAR).ceil() as i32;
         for (subject, spread) in *bars {
@@ -65,5 +68,8 @@ fn draw(file: &Path, panels: &[Panel]) -> anyhow::Result<()> {
         }
         middle += 2 * ROW;
     }
+    let caption =
+        format!("{} Services with 5 endpoints each. Bars are medians, and lines ranges.", figure(services.into()));
+    area.draw_text(&caption, &text(15, HPos::Left), (12, middle - ROW / 2))?;
     Ok(area.present()?)
 }

@@ -9,13 +9,13 @@ use portolan_lab::{
     Addresses, Arrivals, Attempt, Fault, KubeProxyMode, Pod, Probe, Protocol, Service, Wiring, json, wait_until,
 };
 
-use super::machine::pinned;
-use super::objects::TARGET_PORT;
-use super::results::{Figure, Subject};
+use super::figures::{Figure, Subject};
 use super::session::Session;
-use super::site::Site;
 use super::{relays, turns};
 use crate::proxy::{CONNECTIONS, STREAMS, Work};
+use crate::stage::machine::pinned;
+use crate::stage::objects::TARGET_PORT;
+use crate::stage::site::Site;
 
 const FRONTEND: SocketAddr = SocketAddr::new(Addresses::cluster_ip(20).v4, 80);
 const RATE: u32 = 50;

@@ -2,13 +2,13 @@
 
 use portolan_lab::{Portolan, Process, json};
 
-use super::machine::pinned;
+use super::figures::{Figure, Subject};
 use super::resolvers::Bench;
-use super::results::{Figure, Subject};
 use super::session::Session;
-use super::site::Site;
 use super::turns;
 use crate::proxy::{CONNECTIONS, Work};
+use crate::stage::machine::pinned;
+use crate::stage::site::Site;
 
 pub fn compare(session: &Session) -> anyhow::Result<()> {
     let other = if session.arguments.baseline.is_some() { Subject::Baseline } else { Subject::PortolanUnderTop };

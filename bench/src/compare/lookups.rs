@@ -9,11 +9,11 @@ use anyhow::{Context, ensure};
 use hickory_proto::rr::{Record, RecordType};
 use portolan_lab::{Addresses, CoreDns, KubeProxyMode, Pod, Protocol, Service, dns, json, wait_until};
 
-use super::objects::{Numbered, Side};
-use super::results::{Figure, Subject};
+use super::figures::{Figure, Subject};
 use super::session::Session;
-use super::site::{CLUSTER_DNS, Site};
 use super::turns;
+use crate::stage::objects::{Numbered, Side};
+use crate::stage::site::{CLUSTER_DNS, Site};
 
 const NAMESPACE: &str = "lookups";
 /// It has an A record and no AAAA, as most names do.

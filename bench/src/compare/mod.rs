@@ -3,33 +3,36 @@
 mod api_cost;
 mod chart;
 mod dead_backend;
+mod dns_servers;
+mod figures;
+mod forwarding;
 mod goals;
+mod ipvs;
+mod large_service;
 mod looking;
 mod lookups;
-mod machine;
-mod objects;
 mod relays;
 mod resolvers;
 mod results;
-mod seed;
 mod session;
-mod site;
 mod stack;
 mod table;
 mod turns;
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{env, fs};
 
 use anyhow::{Context, bail, ensure};
 use clap::{ValueEnum, value_parser};
-use portolan_lab::{Ending, find_tool, sealed_until};
+use portolan_lab::{Ending, sealed_until};
 
 use self::results::Results;
+pub use self::results::Spread;
 use self::session::Session;
 use crate::interrupt;
 use crate::output::{self, Output};
+use crate::stage::{self, objects};
 
 const RESULTS: &str = "results.json";
 const COMPILERS: [&str; 2] = ["cc", "musl-gcc"];
@@ -55,12 +58,18 @@ enum Part {
     Api,
     /// Queries per CPU-second, beside CoreDNS, Knot, Unbound and an echo, and the harness beside dnsperf
     Dns,
+    /// External names that no cache holds, beside CoreDNS and Unbound
+    Forwarding,
     /// What glibc and musl wait for, beside kube-proxy and CoreDNS, with and without autopath
     Lookups,
     /// DNS latency, idle and while slices change
     Churn,
-    /// Userspace mode, beside HAProxy
+    /// One endpoint's change in a Service of 5,000, beside the same in a Service of one slice
+    LargeService,
+    /// Userspace mode: its start, updates and memory, and its traffic beside HAProxy
     Userspace,
+    /// IPVS mode beside kube-proxy's, in a VM, once
+    Ipvs,
     /// Connections while one backend of three is silent, beside kube-proxy and HAProxy
     DeadBackend,
     /// Healthy backends, with failover and without
@@ -76,15 +85,17 @@ pub struct Arguments {
     /// The folder for results.json, results.md and the charts
     #[arg(long, value_name = "DIR", default_value = "bench-results")]
     out: PathBuf,
-    /// The daemon to measure [default: `portolan` beside this program]
-    #[arg(long, value_name = "FILE")]
-    portolan: Option<PathBuf>,
+    #[command(flatten)]
+    daemon: stage::Daemon,
     /// Another build of the daemon, for the part `looking`
     #[arg(long, value_name = "FILE", value_parser = existing_file)]
     baseline: Option<PathBuf>,
     /// What to measure [default: everything]
     #[arg(long, value_enum, value_name = "PART", value_delimiter = ',')]
     only: Vec<Part>,
+    /// What to leave out
+    #[arg(long, value_enum, value_name = "PART", value_delimiter = ',')]
+    skip: Vec<Part>,
     /// How many Services the cluster has, with 5 endpoints each
     #[arg(long, default_value_t = 10_000, value_parser = value_parser!(u32).range(2..=objects::MOST_SERVICES))]
     services: u32,
@@ -116,7 +127,7 @@ pub struct ReportArguments {
 
 impl Arguments {
     fn wants(&self, part: Part) -> bool {
-        self.only.is_empty() || self.only.contains(&part)
+        (self.only.is_empty() || self.only.contains(&part)) && !self.skip.contains(&part)
     }
 }
 
@@ -125,23 +136,23 @@ fn existing_file(path: &str) -> std::io::Result<PathBuf> {
 }
 
 pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
-    let portolan = match &arguments.portolan {
-        Some(path) => path.clone(),
-        None => env::current_exe()?.with_file_name("portolan"),
-    };
-    let portolan = fs::canonicalize(&portolan)
-        .with_context(|| format!("no daemon at {}: build it, or pass --portolan FILE", portolan.display()))?;
-    PEERS.iter().try_for_each(|peer| find_tool(peer).map(drop)).map_err(anyhow::Error::msg)?;
-    let mut compilers = COMPILERS.iter().filter(|_| arguments.wants(Part::Lookups));
-    compilers.try_for_each(|compiler| find_tool(compiler).map(drop)).map_err(anyhow::Error::msg)?;
+    let portolan = arguments.daemon.find()?;
+    stage::require(&PEERS)?;
+    stage::require(if arguments.wants(Part::Lookups) { &COMPILERS } else { &[] })?;
     let out = &arguments.out;
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     // An earlier run's results must not pass for this one's.
     Results::new(arguments.services).save(&out.join(RESULTS))?;
 
     let ending = sealed_until(interrupt::is_requested, |lab| {
+        // The lab's waits end in a panic.
+        let (file, report) = (out.join(RESULTS), std::panic::take_hook());
+        std::panic::set_hook(Box::new(move |panic| {
+            report(panic);
+            note_failure(&file, panic.to_string());
+        }));
         if let Err(error) = Session::start(lab, arguments, portolan).and_then(|session| run(&session)) {
-            eprintln!("{error:#}");
+            note_failure(&out.join(RESULTS), format!("{error:#}"));
             std::process::exit(1);
         }
     });
@@ -149,9 +160,23 @@ pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
     match ending {
         Ending::Finished => ensure!(results.complete, "the run ended early"),
         Ending::Stopped => eprintln!("Interrupted: {} holds what was measured so far.", out.display()),
-        Ending::Failed => bail!("the run failed, and {} holds what was measured until then", out.display()),
+        Ending::Failed => {
+            let cause = results.failure.as_deref().unwrap_or("its cause is above the logs");
+            bail!("the run failed, and {} holds what was measured until then: {cause}", out.display())
+        }
     }
     Ok(())
+}
+
+/// Only the first is kept, since it causes the others.
+fn note_failure(file: &Path, cause: String) {
+    let noted = Results::load(file).and_then(|mut results| {
+        results.failure.get_or_insert_with(|| cause.clone());
+        results.save(file)
+    });
+    if noted.is_err() {
+        eprintln!("{cause}");
+    }
 }
 
 pub fn report(arguments: &ReportArguments) -> anyhow::Result<()> {
@@ -181,13 +206,17 @@ fn run(session: &Session) -> anyhow::Result<()> {
             continue;
         }
         type Measure = fn(&Session) -> anyhow::Result<()>;
-        let parts: [(Part, Measure); 9] = [
+        let parts: [(Part, Measure); 13] = [
             (Part::Stack, stack::compare),
             (Part::Api, api_cost::compare),
             (Part::Dns, resolvers::compare),
+            (Part::Forwarding, forwarding::compare),
             (Part::Lookups, lookups::compare),
             (Part::Churn, resolvers::measure_under_churn),
+            (Part::LargeService, large_service::measure),
+            (Part::Userspace, stack::measure_userspace),
             (Part::Userspace, relays::compare),
+            (Part::Ipvs, ipvs::compare),
             (Part::DeadBackend, dead_backend::compare),
             (Part::FailoverCost, dead_backend::measure_cost),
             (Part::Looking, looking::compare),

@@ -5,13 +5,13 @@ use std::fs;
 
 use portolan_lab::{Process, SERVICE_CIDRS};
 
-use super::machine::pinned;
-use super::objects::Side;
-use super::results::{Figure, Subject};
+use super::figures::{Figure, Subject};
 use super::session::Session;
-use super::site::{self, Site};
 use super::turns::{self, Entrant};
 use crate::proxy::{CONNECTIONS, STREAMS, Work};
+use crate::stage::machine::pinned;
+use crate::stage::objects::Side;
+use crate::stage::site::{self, Site};
 
 pub fn compare(session: &Session) -> anyhow::Result<()> {
     eprintln!("starting userspace mode and HAProxy on new nodes");

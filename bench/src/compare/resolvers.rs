@@ -1,7 +1,6 @@
 //! DNS servers side by side. All run on one node, behind Portolan's connection tracking, on one CPU, and are asked by
 //! one pod from the same source ports.
 
-use std::fmt::Write as _;
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
@@ -9,24 +8,25 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use hickory_proto::rr::{Name, RData, Record};
-use portolan_lab::{CoreDns, Portolan, Process};
+use portolan_lab::{Addresses, DnsPod, Portolan, Process, Protocol, Service, json};
 
-use super::machine::{self, pinned};
-use super::objects::{Numbered, Side};
-use super::results::{Figure, Subject};
+use super::dns_servers;
+use super::figures::{Figure, Subject};
 use super::session::Session;
-use super::site::{self, CLUSTER_DNS, NO_NAMES, Site};
 use super::turns::{self, Entrant};
 use crate::api::Write;
 use crate::churn;
 use crate::dns::{Load, Names, Pace, Question, Run, ServiceName, Workload};
+use crate::stage::machine::{self, pinned};
+use crate::stage::objects::{Numbered, Side};
+use crate::stage::site::{self, CLUSTER_DNS, NO_NAMES, Site};
 
 const EXTERNAL_NAMES: u32 = 1000;
 const CALIBRATION_NAMES: usize = 1000;
-const IN_FLIGHT: u32 = 128;
+pub const IN_FLIGHT: u32 = 256;
 const SOCKETS: u16 = 8;
 const FIRST_SOURCE_PORT: u16 = 20_000;
-const STEADY_RATE: u32 = 2000;
+pub const STEADY_RATE: u32 = 2000;
 const SLICES_A_SECOND: u32 = 200;
 const CHURNING_SERVICES: u32 = 1000;
 
@@ -39,18 +39,28 @@ struct Server<'a> {
 
 pub struct Bench<'a> {
     session: &'a Session<'a>,
-    portolan: Portolan,
+    pub portolan: Portolan,
     pub site: Site,
     services: Vec<ServiceName>,
     mix: Vec<Question>,
 }
 
 pub fn compare(session: &Session) -> anyhow::Result<()> {
+    on_the_host(session)?;
+    in_a_pod(session)
+}
+
+fn on_the_host(session: &Session) -> anyhow::Result<()> {
     let bench = Bench::new(session)?;
+    let (node, upstream) = (&bench.site.node, session.lab.upstream().addresses()[0]);
     let at = |port| SocketAddr::new(bench.site.node.pod_gateway().v4, port);
     let (echo, coredns, knot, unbound) = pinned(session.cpus.server, || {
-        let echo = site::echo(&bench.site.node, at(5300))?;
-        anyhow::Ok((echo, bench.coredns(at(5301))?, bench.knot(at(5302))?, bench.unbound(at(5303))?))
+        anyhow::Ok((
+            site::echo(node, at(5300))?,
+            dns_servers::coredns(session, node, at(5301), upstream)?,
+            dns_servers::knot(node, at(5302), &bench.services)?,
+            dns_servers::unbound(node, at(5303), upstream)?,
+        ))
     })??;
     let ours = bench.ours();
     let coredns = Server { subject: Subject::CoreDns, address: at(5301), process: &coredns };
@@ -69,6 +79,34 @@ pub fn compare(session: &Session) -> anyhow::Result<()> {
         bench.saturate(Figure::OutsideDns, &[(&ours, &outside), (&coredns, &outside), (&unbound, &outside)])?;
         bench.calibrate(coredns.address)?;
     }
+    Ok(())
+}
+
+/// The echo and Knot run in the DNS pod too, behind a Service of their own.
+fn in_a_pod(session: &Session) -> anyhow::Result<()> {
+    let mut _sockets = None;
+    let bench = Bench::with(session, |site| {
+        let daemon = session.launch_portolan_configured(site, json!({"dns": {"via": "pod"}}));
+        _sockets = Some(DnsPod::start(&session.portolan, &site.node, &site.dns_pod, &[]));
+        daemon
+    })?;
+    let (pod, frontend) = (&bench.site.dns_pod, Addresses::cluster_ip(21).v4);
+    bench.portolan.wait_for_log("goes to this node's DNS pod");
+    let service = Service::new("default", "dns-peers").cluster_ips([frontend]);
+    let service = service.port("echo", Protocol::Udp, 5300, 5300).port("knot", Protocol::Udp, 5302, 5302);
+    session.cluster.apply_service(&service, &[pod.endpoint()]);
+    let at = |port| SocketAddr::new(pod.addresses().v4, port);
+    let start = || anyhow::Ok((site::echo(pod, at(5300))?, dns_servers::knot(pod, at(5302), &bench.services)?));
+    let (echo, knot) = pinned(session.cpus.server, start)??;
+    let echo = Server { subject: Subject::Echo, address: (frontend, 5300).into(), process: &echo };
+    let knot = Server { subject: Subject::Knot, address: (frontend, 5302).into(), process: &knot };
+    bench.site.first_answer(Instant::now(), knot.address, Numbered(session.size() - 1))?;
+
+    let echoed: Vec<_> = bench.mix.iter().map(Question::echoed).collect();
+    for _ in 0..session.arguments.rounds {
+        bench.saturate(Figure::PodDns, &[(&bench.ours(), &bench.mix), (&knot, &bench.mix), (&echo, &echoed)])?;
+    }
+    session.cluster.delete(&service);
     Ok(())
 }
 
@@ -214,7 +252,13 @@ impl<'a> Bench<'a> {
         machine::number_after(&report, "Queries per second:").with_context(|| format!("no rate in:\n{report}"))
     }
 
-    fn ask(&self, server: SocketAddr, questions: &[Question], pace: Pace, duration: Duration) -> anyhow::Result<Run> {
+    pub fn ask(
+        &self,
+        server: SocketAddr,
+        questions: &[Question],
+        pace: Pace,
+        duration: Duration,
+    ) -> anyhow::Result<Run> {
         let load = Load {
             server,
             questions,
@@ -233,48 +277,5 @@ impl<'a> Bench<'a> {
             self.session.remark(format!("Over 0.1% of one run's queries to {server} got no answer."))?;
         }
         Ok(run)
-    }
-
-    fn serve(&self, program: &str, flag: &str, config: &str) -> anyhow::Result<Process> {
-        let file = self.site.node.path(&format!("{program}.conf"));
-        fs::write(&file, config)?;
-        Ok(self.site.node.spawn(program, &[flag.as_ref(), file.as_os_str()]))
-    }
-
-    fn coredns(&self, address: SocketAddr) -> anyhow::Result<Process> {
-        let corefile = CoreDns::corefile(&self.session.cluster, &format!("cache 30\nbind {}", address.ip()));
-        self.serve("coredns", "-conf", &corefile.replacen(".:53", &format!(".:{}", address.port()), 1))
-    }
-
-    /// It serves the same names from a zone file.
-    fn knot(&self, address: SocketAddr) -> anyhow::Result<Process> {
-        let mut zone =
-            "$TTL 30\n@ SOA ns.dns hostmaster 1 7200 1800 86400 30\n@ NS ns.dns\nns.dns A 10.96.0.10\n".to_owned();
-        for service in &self.services {
-            writeln!(zone, "{}. A {}", NO_NAMES.full_name(service), service.addresses[0])?;
-        }
-        let folder = self.site.node.path("knot");
-        fs::create_dir(&folder)?;
-        fs::write(folder.join("cluster.local.zone"), zone)?;
-        let (folder, ip, port) = (folder.display(), address.ip(), address.port());
-        let config = format!(
-            "server:\n rundir: {folder}\n listen: {ip}@{port}\n udp-workers: 1\n tcp-workers: 1\n background-workers: 1\n\
-             database:\n storage: {folder}\n\
-             zone:\n - domain: cluster.local\n   storage: {folder}\n"
-        );
-        self.serve("knotd", "-c", &config)
-    }
-
-    fn unbound(&self, address: SocketAddr) -> anyhow::Result<Process> {
-        let (ip, port, upstream) = (address.ip(), address.port(), self.session.lab.upstream().addresses()[0].ip());
-        let config = format!(
-            "server:\n interface: {ip}@{port}\n access-control: 10.0.0.0/8 allow\n num-threads: 1\n verbosity: 1\n\
-              module-config: iterator\n do-daemonize: no\n use-syslog: no\n\
-              chroot: \"\"\n username: \"\"\n pidfile: \"\"\n directory: \"\"\n\
-             forward-zone:\n name: .\n forward-addr: {upstream}\n"
-        );
-        let process = self.serve("unbound", "-c", &config)?;
-        process.wait_for_log("start of service");
-        Ok(process)
     }
 }

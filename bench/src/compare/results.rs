@@ -7,132 +7,7 @@ use std::path::Path;
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Figure {
-    ClusterDns,
-    OutsideDns,
-    GlibcExternal,
-    MuslExternal,
-    GlibcOtherNamespace,
-    MuslOtherNamespace,
-    IdleP99,
-    ChurnP99,
-    ColdStart,
-    Update,
-    Memory,
-    MemoryAfterRelist,
-    Connections,
-    RelayConnections,
-    RelayThroughput,
-    DeadBackendFailures,
-    DeadBackendDelays,
-    DeadBackendReturn,
-    FailoverConnections,
-    FailoverThroughput,
-    FailoverRelayConnections,
-    FailoverRelayThroughput,
-    LookingDns,
-    LookingConnections,
-    LookingRelayConnections,
-    ApiStartBytes,
-    ApiStartCpu,
-    ApiWriteBytes,
-    Calibration,
-}
-
-impl Figure {
-    pub fn title(self) -> &'static str {
-        self.wording().0
-    }
-
-    pub fn unit(self) -> &'static str {
-        self.wording().1
-    }
-
-    fn wording(self) -> (&'static str, &'static str) {
-        match self {
-            Self::ClusterDns => ("Cluster DNS, ndots:5 mix", "queries per CPU-second"),
-            Self::OutsideDns => ("Cached external names", "queries per CPU-second"),
-            Self::GlibcExternal => ("glibc's look-up of a cached external name", "microseconds"),
-            Self::MuslExternal => ("musl's look-up of a cached external name", "microseconds"),
-            Self::GlibcOtherNamespace => ("glibc's look-up of a Service in another namespace", "microseconds"),
-            Self::MuslOtherNamespace => ("musl's look-up of a Service in another namespace", "microseconds"),
-            Self::IdleP99 => ("DNS p99, idle", "ms"),
-            Self::ChurnP99 => ("DNS p99 while 200 slices change a second", "ms"),
-            Self::ColdStart => ("Cold start to first right packet and answer", "s"),
-            Self::Update => ("Slice write to first right packet", "ms"),
-            Self::Memory => ("Resident memory", "MiB"),
-            Self::MemoryAfterRelist => ("Resident memory after a relist", "MiB"),
-            Self::Connections => ("New connections through the kernel", "a second"),
-            Self::RelayConnections => ("New connections through userspace", "per CPU-second"),
-            Self::RelayThroughput => ("Throughput through userspace", "Gbit each way per CPU-second"),
-            Self::DeadBackendFailures => ("One backend of three silent: connections that fail", "%"),
-            Self::DeadBackendDelays => ("One backend of three silent: delayed or failed, after 2 s", "%"),
-            Self::DeadBackendReturn => ("From a backend's return to its first connection", "s"),
-            Self::FailoverConnections => ("Healthy backends, nftables mode: new connections", "a second"),
-            Self::FailoverThroughput => ("Healthy backends, nftables mode: throughput", "Gbit/s each way"),
-            Self::FailoverRelayConnections => ("Healthy backends, userspace mode: new connections", "a second"),
-            Self::FailoverRelayThroughput => ("Healthy backends, userspace mode: throughput", "Gbit/s each way"),
-            Self::LookingDns => ("Looking on: cluster DNS", "queries per CPU-second"),
-            Self::LookingConnections => ("Looking on, nftables mode: new connections", "a second"),
-            Self::LookingRelayConnections => ("Looking on, userspace mode: new connections", "a second"),
-            Self::ApiStartBytes => ("API server traffic for one node's start", "MB"),
-            Self::ApiStartCpu => ("API server and etcd CPU for one node's start", "s"),
-            Self::ApiWriteBytes => ("API server traffic to one node for a slice write", "bytes"),
-            Self::Calibration => ("CoreDNS's rate, by load generator", "queries a second"),
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Subject {
-    Portolan,
-    PortolanWithAutopath,
-    PortolanUserspace,
-    PortolanWithoutFailover,
-    PortolanUnderTop,
-    Baseline,
-    /// kube-proxy in iptables-legacy mode, and CoreDNS.
-    Pair,
-    PairWithAutopath,
-    PairNftables,
-    KubeProxy,
-    #[serde(rename = "coredns")]
-    CoreDns,
-    Knot,
-    Unbound,
-    #[serde(rename = "haproxy")]
-    HaProxy,
-    Echo,
-    Harness,
-    Dnsperf,
-}
-
-impl Subject {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Portolan => "Portolan",
-            Self::PortolanWithAutopath => "Portolan with autopath",
-            Self::PortolanUserspace => "Portolan in userspace mode",
-            Self::PortolanWithoutFailover => "Portolan without failover",
-            Self::PortolanUnderTop => "Portolan while `top` runs",
-            Self::Baseline => "the baseline build",
-            Self::Pair => "kube-proxy (iptables) and CoreDNS",
-            Self::PairWithAutopath => "kube-proxy and CoreDNS with autopath",
-            Self::PairNftables => "kube-proxy (nftables) and CoreDNS",
-            Self::KubeProxy => "kube-proxy",
-            Self::CoreDns => "CoreDNS with its cache",
-            Self::Knot => "Knot",
-            Self::Unbound => "Unbound",
-            Self::HaProxy => "HAProxy",
-            Self::Echo => "bare UDP echo",
-            Self::Harness => "portolan-bench",
-            Self::Dnsperf => "dnsperf",
-        }
-    }
-}
+use super::figures::{Figure, Subject};
 
 #[derive(Serialize, Deserialize)]
 pub struct Sample {
@@ -150,6 +25,9 @@ pub struct Results {
     /// The size at which the peers are measured.
     pub services: u32,
     pub complete: bool,
+    /// Why the run ended early, if it failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
     pub remarks: BTreeSet<String>,
     pub samples: Vec<Sample>,
 }
@@ -175,7 +53,7 @@ impl Results {
     pub fn new(services: u32) -> Self {
         let date = jiff::Timestamp::now().strftime("%Y-%m-%d").to_string();
         let (machine, versions, remarks, samples) = Default::default();
-        Self { date, machine, versions, services, complete: false, remarks, samples }
+        Self { date, machine, versions, services, complete: false, failure: None, remarks, samples }
     }
 
     pub fn load(file: &Path) -> anyhow::Result<Self> {

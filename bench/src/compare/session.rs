@@ -1,73 +1,40 @@
-//! What the parts of one run share: the lab, its cluster, and the results so far.
+//! What the parts of one run share: the stage, and the results so far.
 
-use std::cell::{Cell, RefCell};
-use std::path::{Path, PathBuf};
+use std::cell::RefCell;
+use std::ops::Deref;
+use std::path::PathBuf;
 
-use portolan_lab::{Cluster, KubeProxy, KubeProxyMode, Lab, POD_CIDRS, Portolan, Process, json};
+use portolan_lab::Lab;
 
-use super::machine::{self, Cpus};
-use super::results::{Figure, Results, Sample, Subject};
-use super::site::Site;
-use super::{Arguments, RESULTS, seed};
-use crate::api::Api;
+use super::figures::{Figure, Subject};
+use super::results::{Results, Sample};
+use super::{Arguments, RESULTS};
 use crate::output::figure;
+use crate::stage::{Stage, machine};
 
 pub struct Session<'a> {
-    pub lab: &'a Lab,
+    stage: Stage<'a>,
     pub arguments: &'a Arguments,
-    pub cluster: Cluster,
-    pub api: Api,
-    pub cpus: Cpus,
-    pub portolan: PathBuf,
-    size: Cell<u32>,
     results: RefCell<Results>,
+}
+
+impl<'a> Deref for Session<'a> {
+    type Target = Stage<'a>;
+
+    fn deref(&self) -> &Stage<'a> {
+        &self.stage
+    }
 }
 
 impl<'a> Session<'a> {
     pub fn start(lab: &'a Lab, arguments: &'a Arguments, portolan: PathBuf) -> anyhow::Result<Self> {
         let mut results = Results::new(arguments.services);
         (results.machine, results.versions) = (machine::describe(), machine::versions(&portolan));
-        eprintln!("starting the API server");
-        let cluster = Cluster::api_server(lab);
-        let api = Api::connect(Some(cluster.api().kubeconfig()))?;
-        let (size, results) = (Cell::new(0), RefCell::new(results));
-        let session = Self { lab, arguments, cluster, api, cpus: Cpus::choose()?, portolan, size, results };
+        let session = Self { stage: Stage::start(lab, portolan)?, arguments, results: RefCell::new(results) };
         if session.cpus.server == session.cpus.load {
             session.remark("With one CPU, each server shared it with its load.".into())?;
         }
         Ok(session)
-    }
-
-    /// How many Services the cluster has now, headless ones aside.
-    pub fn size(&self) -> u32 {
-        self.size.get()
-    }
-
-    pub fn grow_to(&self, size: u32) -> anyhow::Result<()> {
-        eprintln!("filling the cluster to {size} Services");
-        seed::add(&self.cluster, self.size.replace(size)..size)
-    }
-
-    pub fn launch_portolan(&self, site: &Site, mode: &str) -> Portolan {
-        self.launch_portolan_with(site, json!({"mode": mode}))
-    }
-
-    /// `proxy` is that section of its settings.
-    pub fn launch_portolan_with(&self, site: &Site, proxy: serde_json::Value) -> Portolan {
-        self.launch_portolan_configured(site, json!({"proxy": proxy}))
-    }
-
-    pub fn launch_portolan_configured(&self, site: &Site, config: serde_json::Value) -> Portolan {
-        self.launch_build(&self.portolan, site, config)
-    }
-
-    pub fn launch_build(&self, build: &Path, site: &Site, mut config: serde_json::Value) -> Portolan {
-        config["proxy"]["clusterCIDRs"] = json!(POD_CIDRS);
-        Portolan::launch(build, &site.node, &self.cluster, config)
-    }
-
-    pub fn launch_kube_proxy(&self, site: &Site, mode: KubeProxyMode) -> Process {
-        KubeProxy::launch(&site.node, &self.cluster, mode, json!({"clusterCIDR": POD_CIDRS.join(",")}))
     }
 
     /// Saves at once, since the lab may be stopped at any moment.

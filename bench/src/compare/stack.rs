@@ -1,38 +1,56 @@
 //! A node's whole service stack from a cold start: how soon it serves, how fast it follows, and what it holds.
 
 use std::fs;
-use std::ops::Deref;
+use std::ops::DerefMut;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use portolan_lab::{CoreDns, KubeProxyMode, Process};
+use portolan_lab::{CoreDns, Host, KubeProxyMode, Process};
 
-use super::machine::resident_mib;
-use super::objects::{Numbered, Side};
-use super::results::{Figure, Spread, Subject};
+use super::figures::{Figure, Subject};
+use super::results::Spread;
 use super::session::Session;
-use super::site::{CLUSTER_DNS, Site};
 use super::{Part, turns};
+use crate::api::Write;
 use crate::proxy::{CONNECTIONS, Work};
+use crate::stage::machine::{descriptors, kernel_mib, peak_mib, resident_mib};
+use crate::stage::objects::{Numbered, Side};
+use crate::stage::site::{self, CLUSTER_DNS, Site};
 
 /// kube-proxy syncs at most once a second, and that limit must delay no write.
-const BETWEEN_WRITES: Duration = Duration::from_millis(1100);
+pub const BETWEEN_WRITES: Duration = Duration::from_millis(1100);
 
 pub fn compare(session: &Session) -> anyhow::Result<()> {
     for round in 0..session.arguments.rounds {
         for subject in [Subject::Portolan, Subject::Pair] {
-            let stack = Stack::start(session, subject)?;
+            let mut stack = Stack::start(session, subject)?;
             // A relist needs the API server restarted, which is slow.
             if round + 1 == session.arguments.rounds {
                 stack.relist()?;
             }
+            stack.restart()?;
         }
     }
     Ok(())
 }
 
 pub fn measure_alone(session: &Session) -> anyhow::Result<()> {
-    (0..session.arguments.rounds).try_for_each(|_| Stack::start(session, Subject::Portolan).map(drop))
+    (0..session.arguments.rounds).try_for_each(|_| Stack::start(session, Subject::Portolan)?.restart())
+}
+
+pub fn measure_userspace(session: &Session) -> anyhow::Result<()> {
+    (0..session.arguments.rounds).try_for_each(|_| Stack::start(session, Subject::PortolanUserspace).map(drop))
+}
+
+/// The median time from a slice's write to the first packet that follows it, in ms. An uncounted move comes first, and
+/// the slice ends where it began.
+pub fn update_latency(session: &Session, client: &Host, pause: Duration, counted: u32) -> anyhow::Result<f64> {
+    let (service, mut times) = (Numbered(session.size() / 2), Vec::new());
+    for moves in 1..=(counted + 1).next_multiple_of(2) {
+        sleep(pause);
+        times.push(site::follow(client, session, service, Side::after(moves))?.as_secs_f64() * 1e3);
+    }
+    Ok(Spread::of(times.into_iter().skip(1).take(counted as usize)).map_or(f64::NAN, |spread| spread.median))
 }
 
 /// kube-proxy's nftables mode takes minutes to start, so its one start serves all its figures.
@@ -43,7 +61,7 @@ pub fn compare_connections(session: &Session) -> anyhow::Result<()> {
     }
     if arguments.wants(Part::Stack) {
         for subject in [Subject::Portolan, Subject::Pair] {
-            stacks.push(Stack::launch(session, subject)?.0);
+            stacks.push(Stack::launch(session, Site::new(session)?, subject)?.0);
         }
     }
     // Each new node moves the DNS Service's endpoint. A later write shows that every proxy is done with that.
@@ -63,55 +81,79 @@ pub fn compare_connections(session: &Session) -> anyhow::Result<()> {
 struct Stack<'a> {
     session: &'a Session<'a>,
     subject: Subject,
-    processes: Vec<Box<dyn Deref<Target = Process>>>,
+    processes: Vec<Box<dyn DerefMut<Target = Process>>>,
     site: Site,
 }
 
 impl<'a> Stack<'a> {
     /// Measures the start, the updates and the memory.
     fn start(session: &'a Session, subject: Subject) -> anyhow::Result<Self> {
-        let (stack, took) = Self::launch(session, subject)?;
+        let site = Site::new(session)?;
+        let kernel_before = kernel_mib()?;
+        let (stack, took) = Self::launch(session, site, subject)?;
         session.record(Figure::ColdStart, subject, took.as_secs_f64())?;
-        stack.update()?;
-        stack.weigh(Figure::Memory)?;
+        let update = update_latency(session, &stack.site.client, BETWEEN_WRITES, session.arguments.updates)?;
+        session.record(Figure::Update, subject, update)?;
+        session.record(Figure::KernelMemory, subject, kernel_mib()? - kernel_before)?;
+        stack.add_up(Figure::Memory, resident_mib)?;
+        stack.add_up(Figure::PeakMemory, peak_mib)?;
+        stack.add_up(Figure::Descriptors, descriptors)?;
+        if subject == Subject::Portolan {
+            stack.repair()?;
+        }
         Ok(stack)
     }
 
     /// Also gives the time until the first right packet and answer.
-    fn launch(session: &'a Session, subject: Subject) -> anyhow::Result<(Self, Duration)> {
+    fn launch(session: &'a Session, site: Site, subject: Subject) -> anyhow::Result<(Self, Duration)> {
         eprintln!("starting {} on a new node", subject.name());
-        let (site, last) = (Site::new(session)?, Numbered(session.size() - 1));
-        let corefile = site.dns_pod.path("Corefile");
-        fs::write(&corefile, CoreDns::corefile(&session.cluster, "cache 30"))?;
-        let pair = |mode| -> Vec<Box<dyn Deref<Target = Process>>> {
-            let coredns = site.dns_pod.spawn("coredns", &["-conf".as_ref(), corefile.as_os_str()]);
-            vec![Box::new(Box::new(session.launch_kube_proxy(&site, mode))), Box::new(Box::new(coredns))]
+        fs::write(site.dns_pod.path("Corefile"), CoreDns::corefile(&session.cluster, "cache 30"))?;
+        let mut stack = Self { session, subject, processes: Vec::new(), site };
+        let took = stack.run(Side::First)?;
+        Ok((stack, took))
+    }
+
+    /// Starts the programs, and gives the time until the last Service leads to `side` and resolves.
+    fn run(&mut self, side: Side) -> anyhow::Result<Duration> {
+        let (Self { session, site, .. }, last) = (&*self, Numbered(self.session.size() - 1));
+        let pair = |mode| -> Vec<Box<dyn DerefMut<Target = Process>>> {
+            let coredns = site.dns_pod.spawn("coredns", &["-conf".as_ref(), site.dns_pod.path("Corefile").as_os_str()]);
+            vec![Box::new(Box::new(session.launch_kube_proxy(site, mode))), Box::new(Box::new(coredns))]
         };
         let started = Instant::now();
-        let processes = match subject {
+        self.processes = match self.subject {
             Subject::Pair => pair(KubeProxyMode::IptablesLegacy),
             Subject::PairNftables => pair(KubeProxyMode::Nftables),
-            _ => vec![Box::new(session.launch_portolan(&site, "auto")) as _],
+            Subject::PortolanUserspace => vec![Box::new(session.launch_portolan(site, "userspace")) as _],
+            _ => vec![Box::new(session.launch_portolan(site, "auto")) as _],
         };
-        site.first_packet(started, last, Side::First)?;
-        let took = site.first_answer(started, CLUSTER_DNS, last)?;
-        Ok((Self { session, subject, processes, site }, took))
+        self.site.first_packet(started, last, side)?;
+        self.site.first_answer(started, CLUSTER_DNS, last)
     }
 
-    /// An uncounted move follows the start, and the slice ends where it began.
-    fn update(&self) -> anyhow::Result<()> {
-        let (service, counted) = (Numbered(self.session.size() / 2), self.session.arguments.updates);
-        let mut times = Vec::new();
-        for moves in 1..=(counted + 1).next_multiple_of(2) {
-            sleep(BETWEEN_WRITES);
-            times.push(self.site.follow(self.session, service, Side::after(moves))?.as_secs_f64() * 1e3);
+    /// A slice moves while the programs are down, since their rules would serve an unchanged one anyway.
+    fn restart(&mut self) -> anyhow::Result<()> {
+        let last = Numbered(self.session.size() - 1);
+        for mut process in self.processes.drain(..) {
+            process.stop();
         }
-        let spread = Spread::of(times.into_iter().skip(1).take(counted as usize));
-        spread.map_or(Ok(()), |spread| self.session.record(Figure::Update, self.subject, spread.median))
+        self.session.api.write(&Write::replace(last.slice(Side::Second)))?;
+        let took = self.run(Side::Second)?;
+        self.session.record(Figure::Restart, self.subject, took.as_secs_f64())?;
+        self.site.follow(self.session, last, Side::First).map(drop)
     }
 
-    fn weigh(&self, figure: Figure) -> anyhow::Result<()> {
-        let total = self.processes.iter().map(|process| resident_mib(process.id())).sum::<anyhow::Result<f64>>()?;
+    /// It counts from the end of `nft`, which may take seconds to read the table before it deletes.
+    fn repair(&self) -> anyhow::Result<()> {
+        let service = Numbered(self.session.size() / 3);
+        let (address, port) = (service.frontend().ip(), service.frontend().port());
+        self.site.node.run("nft", &[&format!("delete element ip portolan frontends {{ {address} . tcp . {port} }}")]);
+        let took = self.site.first_packet(Instant::now(), service, Side::First)?;
+        self.session.record(Figure::Repair, self.subject, took.as_secs_f64() * 1e3)
+    }
+
+    fn add_up(&self, figure: Figure, of_process: fn(u32) -> anyhow::Result<f64>) -> anyhow::Result<()> {
+        let total = self.processes.iter().map(|process| of_process(process.id())).sum::<anyhow::Result<f64>>()?;
         self.session.record(figure, self.subject, total)
     }
 
@@ -141,6 +183,6 @@ impl<'a> Stack<'a> {
             self.session
                 .remark(format!("{name} read little after the API server's restart, so it may not have relisted."))?;
         }
-        self.weigh(Figure::MemoryAfterRelist)
+        self.add_up(Figure::MemoryAfterRelist, resident_mib)
     }
 }

@@ -2,11 +2,15 @@
 
 use std::fmt;
 
+use super::figures::{Better, Figure, Subject};
 use super::goals::goals;
-use super::results::{Figure, Results, Spread, Subject};
+use super::results::{Results, Spread};
 use crate::output::figure;
 
-const GROWING: [Figure; 4] = [Figure::ColdStart, Figure::Update, Figure::Memory, Figure::ClusterDns];
+const GROWING: [Figure; 8] = {
+    use Figure::*;
+    [ColdStart, Restart, Update, Repair, Memory, PeakMemory, KernelMemory, ClusterDns]
+};
 
 impl fmt::Display for Results {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -15,15 +19,25 @@ impl fmt::Display for Results {
         if !self.complete {
             writeln!(f, "The run did not finish, so these results are partial.\n")?;
         }
+        self.failure.iter().try_for_each(|cause| writeln!(f, "It failed: {}\n", cause.replace('\n', " ")))?;
         writeln!(f, "- Cluster: {} Services with 5 endpoints each.", figure(self.services.into()))?;
         writeln!(f, "- Machine: {}.\n- Versions: {}.", self.machine, versions.join(", "))?;
         self.remarks.iter().try_for_each(|remark| writeln!(f, "- {remark}"))?;
 
-        let verdict = |met| if met { "met" } else { "MISSED" }.to_owned();
-        let goals = goals(self).into_iter();
-        let rows = goals
-            .map(|goal| vec![goal.what.clone(), figure(goal.ratio), goal.bound.to_string(), verdict(goal.is_met())]);
-        table(f, "Goals", &["Portolan's median over the other's", "Ratio", "Goal", ""], rows.collect())?;
+        let goals = goals(self);
+        let misses = goals.iter().filter_map(|goal| Some(format!("{}: {}.", goal.what, goal.miss()?)));
+        list(f, "Where Portolan is behind a peer", self.behind(), "Nowhere among the figures of this run.")?;
+        list(f, "Goals that are missed", misses.collect(), "None of those that this run measured.")?;
+        let rows = goals.iter().map(|goal| {
+            let verdict = if goal.miss().is_none() { "met" } else { "MISSED" };
+            vec![goal.what.clone(), figure(goal.value()), goal.bound.to_string(), verdict.into()]
+        });
+        table(
+            f,
+            "Goals",
+            &["Portolan's median, over the other's if there is one", "Value", "Goal", ""],
+            rows.collect(),
+        )?;
 
         let mut rows = Vec::new();
         for (measured, subjects) in self.figures() {
@@ -55,8 +69,34 @@ impl fmt::Display for Results {
     }
 }
 
-fn heading(measured: Figure) -> String {
-    format!("{} ({})", measured.title(), measured.unit())
+impl Results {
+    /// Each median that is worse than a peer's.
+    fn behind(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for (measured, subjects) in self.figures() {
+            let pairs = subjects.iter().flat_map(|ours| subjects.iter().map(move |theirs| (ours, theirs)));
+            for ((us, ours), (peer, theirs)) in pairs.filter(|((us, _), (peer, _))| us.competes_with(**peer)) {
+                let (lower, higher) = if measured.better() == Better::Higher { (ours, theirs) } else { (theirs, ours) };
+                if lower.median < higher.median {
+                    let doubt = if lower.most < higher.least { "" } else { " Their ranges overlap." };
+                    let [ours, theirs] = [ours, theirs].map(|spread| figure(spread.median));
+                    let (what, us, peer) = (heading(measured), us.name(), peer.name());
+                    lines.push(format!("{what}: {ours} for {us}, and {theirs} for {peer}.{doubt}"));
+                }
+            }
+        }
+        lines
+    }
+}
+
+pub fn heading(measured: Figure) -> String {
+    let better = if measured.better() == Better::Higher { "higher" } else { "lower" };
+    format!("{} ({}, {better} is better)", measured.title(), measured.unit())
+}
+
+fn list(f: &mut fmt::Formatter<'_>, title: &str, items: Vec<String>, if_none: &str) -> fmt::Result {
+    writeln!(f, "\n## {title}\n")?;
+    if items.is_empty() { writeln!(f, "{if_none}") } else { items.iter().try_for_each(|item| writeln!(f, "- {item}")) }
 }
 
 fn table(f: &mut fmt::Formatter<'_>, title: &str, head: &[&str], mut rows: Vec<Vec<String>>) -> fmt::Result {

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use portolan_lab::Process;
 
-use super::results::{Figure, Spread, Subject};
+use super::figures::{Figure, Subject};
+use super::results::Spread;
 use super::session::Session;
-use super::site::Site;
 use crate::proxy::Work;
+use crate::stage::site::Site;
 use crate::sys::clock::process_cpu;
 
 const TURN: Duration = Duration::from_millis(300);

@@ -2,13 +2,13 @@
 
 pub mod link;
 mod load;
-mod names;
+pub mod names;
 mod question;
 mod search;
 mod tally;
 mod workload;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fmt, fs};
@@ -19,13 +19,14 @@ use serde::Serialize;
 
 pub use self::load::{Load, Pace};
 pub use self::names::{Port, ServiceName};
-pub use self::question::{Expect, Question, Verdict};
+pub use self::question::{Expect, Question, Verdict, after_name};
 use self::search::Search;
 pub use self::tally::Run;
 pub use self::workload::{Names, Workload};
 use crate::api::Api;
 use crate::interrupt;
 use crate::output::{self, Output, figure};
+use crate::target::Target;
 
 const MOST_FILE_BYTES: u64 = 256 << 20;
 
@@ -37,7 +38,7 @@ pub struct Arguments {
     #[arg(long, value_enum, default_value = "mix")]
     workload: Workload,
     /// A file of queries in dnsperf's format, in place of a workload
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["workload", "outside", "kubeconfig"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["workload", "outside"])]
     queries: Option<PathBuf>,
     /// External names that have an IPv4 address
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
@@ -61,7 +62,7 @@ pub struct Arguments {
     #[arg(long, default_value = "2s", value_parser = output::duration)]
     timeout: Duration,
     /// How many queries the closed loop keeps unanswered
-    #[arg(long, default_value_t = 128, value_parser = value_parser!(u32).range(1..=32_768))]
+    #[arg(long, default_value_t = 256, value_parser = value_parser!(u32).range(1..=32_768))]
     in_flight: u32,
     /// How many UDP source ports or TCP connections to use
     #[arg(long, default_value_t = 8, value_parser = value_parser!(u16).range(1..=1000))]
@@ -75,27 +76,26 @@ pub struct Arguments {
 
 #[derive(clap::Args)]
 pub struct Server {
-    /// The DNS server, as ADDRESS or ADDRESS:PORT [default: the first in /etc/resolv.conf]
-    #[arg(long, value_name = "ADDRESS", value_parser = server_address)]
-    server: Option<SocketAddr>,
+    /// The DNS server: an address, a name or NAMESPACE/SERVICE, with or without :PORT [default: the first in
+    /// /etc/resolv.conf]
+    #[arg(long, value_name = "ADDRESS")]
+    server: Option<Target>,
     /// The cluster's DNS domain
     #[arg(long, value_name = "DOMAIN", default_value = "cluster.local")]
     pub cluster_domain: String,
 }
 
 impl Server {
-    pub fn address(&self) -> anyhow::Result<SocketAddr> {
+    pub fn address(&self, kubeconfig: Option<&Path>) -> anyhow::Result<SocketAddr> {
         let from_resolv_conf = || {
             let config = resolv_conf::Config::parse(fs::read("/etc/resolv.conf").ok()?).ok()?;
             Some(SocketAddr::new(config.nameservers.first()?.into(), 53))
         };
-        self.server.or_else(from_resolv_conf).context("/etc/resolv.conf names no server: pass --server ADDRESS")
+        match &self.server {
+            Some(server) => server.resolve(kubeconfig, Some(53)),
+            None => from_resolv_conf().context("/etc/resolv.conf names no server: pass --server ADDRESS"),
+        }
     }
-}
-
-fn server_address(text: &str) -> Result<SocketAddr, &'static str> {
-    let without_port = text.parse().map(|address: IpAddr| SocketAddr::new(address, 53));
-    without_port.or_else(|_| text.parse()).map_err(|_| "expected an IP address, with or without a port")
 }
 
 #[derive(Serialize)]
@@ -109,7 +109,7 @@ struct Report {
 
 pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
     let Arguments { tcp, rate, duration, timeout, in_flight, sockets, threads, .. } = *arguments;
-    let (server, questions) = (arguments.server.address()?, questions(arguments)?);
+    let (server, questions) = (arguments.server.address(arguments.kubeconfig.as_deref())?, questions(arguments)?);
     eprintln!("asking {server} over {}, from a list of {} queries", if tcp { "TCP" } else { "UDP" }, questions.len());
     let load = Load {
         server,

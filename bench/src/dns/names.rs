@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
+use anyhow::Context;
 use serde::Deserialize;
 
-use crate::api::Api;
+use crate::api::{Api, services_in};
 
 pub struct ServiceName {
     pub namespace: String,
@@ -57,6 +58,15 @@ struct Endpoint {
     addresses: Vec<String>,
     #[serde(default)]
     conditions: HashMap<String, Option<bool>>,
+}
+
+/// A Service's first ClusterIP, and its ports. It lists, which is the right that the workloads need too.
+pub fn cluster_ip(api: &Api, namespace: &str, name: &str) -> anyhow::Result<(IpAddr, Vec<Port>)> {
+    let services: Vec<Service> = api.list(&services_in(namespace))?;
+    let service = services.into_iter().find(|service| service.metadata.name == name);
+    let Spec { cluster_ips, ports } = service.context("the cluster has no such Service")?.spec;
+    let address = cluster_ips.first().and_then(|address| address.parse().ok());
+    Ok((address.context("it has no ClusterIP, so no proxy serves it")?, ports))
 }
 
 /// Every Service that has an address.

@@ -67,6 +67,19 @@ impl Question {
         Ok(Self { wire: message.to_vec()?.into(), kind: kind.into(), expect })
     }
 
+    /// External names with an address, numbered from `first` on.
+    pub fn never_asked(first: u64, count: usize) -> anyhow::Result<Vec<Self>> {
+        const DIGITS: usize = 12;
+        // Parsing each name would take longer than asking for it.
+        let pattern = Self::new(&format!("{:0DIGITS$}.example.com", 0), RecordType::A, Expect::Records)?;
+        let numbered = |number: u64| {
+            let mut question = pattern.clone();
+            question.wire[HEADER + 1..][..DIGITS].copy_from_slice(format!("{number:0DIGITS$}").as_bytes());
+            question
+        };
+        Ok((first..).take(count).map(numbered).collect())
+    }
+
     /// The same query, for a server that only sends it back.
     pub fn echoed(&self) -> Self {
         Self { expect: Expect::Echo, ..self.clone() }
@@ -165,7 +178,7 @@ fn address(data: &[u8]) -> Option<IpAddr> {
     <[u8; 4]>::try_from(data).map(IpAddr::from).or_else(|_| <[u8; 16]>::try_from(data).map(IpAddr::from)).ok()
 }
 
-fn after_name(message: &[u8], mut at: usize) -> Option<usize> {
+pub fn after_name(message: &[u8], mut at: usize) -> Option<usize> {
     loop {
         match *message.get(at)? {
             0 => return Some(at + 1),

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::{Context, bail, ensure};
 use hickory_proto::rr::RecordType::{self, A, AAAA, SRV};
 use rand::rngs::StdRng;
-use rand::seq::SliceRandom;
+use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 
 use super::names::ServiceName;
@@ -13,6 +13,8 @@ use super::question::{Expect, Question, wire_name};
 
 /// So that a small cluster gets each kind of look-up in its share.
 const FEWEST_LOOKUPS: usize = 1000;
+/// For each Service, on average.
+const LOOKUPS_EACH: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Workload {
@@ -46,7 +48,9 @@ impl Names<'_> {
         let (each, mut questions) = (services.iter().copied(), Vec::new());
         match workload {
             Workload::Mix => {
-                for service in each.cycle().take(services.len().max(FEWEST_LOOKUPS)) {
+                // Taking them in turn would keep each one out of a small cache, which real clients do not.
+                for _ in 0..(LOOKUPS_EACH * services.len()).max(FEWEST_LOOKUPS) {
+                    let Some(service) = services.choose(&mut random) else { break };
                     self.look_up(service, &mut random, &mut questions)?;
                 }
             }

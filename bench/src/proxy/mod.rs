@@ -3,7 +3,7 @@
 mod load;
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -13,15 +13,20 @@ use serde::Serialize;
 pub use self::load::{Load, Run, Work};
 use crate::interrupt;
 use crate::output::{self, Output, figure};
+use crate::target::Target;
 
 pub const CONNECTIONS: u16 = 32;
 pub const STREAMS: u16 = 4;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// ADDRESS:PORT that leads to an echo, such as `portolan-bench serve`. Several are used in turn
+    /// What leads to an echo, such as `portolan-bench serve`: ADDRESS:PORT, NAME:PORT or NAMESPACE/SERVICE[:PORT].
+    /// Several are used in turn
     #[arg(required = true, value_name = "ADDRESS")]
-    targets: Vec<SocketAddr>,
+    targets: Vec<Target>,
+    /// The cluster to look Services up in [default: $KUBECONFIG, ~/.kube/config, or the pod's own]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
     /// What to measure
     #[arg(long, value_enum, value_delimiter = ',', default_value = "connections,round-trips,throughput")]
     measure: Vec<Work>,
@@ -45,6 +50,8 @@ struct Report {
 }
 
 pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
+    let resolve = |target: &Target| target.resolve(arguments.kubeconfig.as_deref(), None);
+    let targets = arguments.targets.iter().map(resolve).collect::<anyhow::Result<Vec<_>>>()?;
     let mut runs = Vec::new();
     for &work in arguments.measure.iter().take_while(|_| !interrupt::is_requested()) {
         let parallel = match work {
@@ -52,8 +59,7 @@ pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
             Work::RoundTrips | Work::UdpRoundTrips => 1,
             Work::Throughput => arguments.streams,
         };
-        let load =
-            Load { targets: &arguments.targets, work, parallel, duration: arguments.duration, shows_progress: true };
+        let load = Load { targets: &targets, work, parallel, duration: arguments.duration, shows_progress: true };
         runs.push(load.run()?);
     }
     let report = Report { interrupted: interrupt::is_requested(), runs };

@@ -50,6 +50,14 @@ impl Batch {
         self.bytes.chunks_exact(ROOM).zip(&self.lengths[..self.count]).map(|(room, length)| &room[..*length])
     }
 
+    /// Lends each datagram with all its room, and its length. `edit` gives the new length.
+    pub fn edit(&mut self, edit: impl Fn(&mut [u8], usize) -> usize) -> &mut Self {
+        for (room, length) in self.bytes.chunks_exact_mut(ROOM).zip(&mut self.lengths[..self.count]) {
+            *length = edit(room, *length).min(ROOM);
+        }
+        self
+    }
+
     /// Takes what has arrived. On a blocking socket it waits for the first datagram.
     pub fn receive(&mut self, socket: &UdpSocket) -> io::Result<usize> {
         self.lengths = [ROOM; BATCH];

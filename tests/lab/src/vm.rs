@@ -80,6 +80,7 @@ fn job_script() -> String {
     format!("cd {} && {}\n", quote(env::current_dir().expect("find the current directory")), words.join(" "))
 }
 
-pub(crate) fn quote(word: impl AsRef<OsStr>) -> String {
+/// As one word for a shell.
+pub fn quote(word: impl AsRef<OsStr>) -> String {
     format!("'{}'", word.as_ref().to_string_lossy().replace('\'', r"'\''"))
 }

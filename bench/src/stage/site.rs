@@ -8,9 +8,9 @@ use anyhow::{Context, ensure};
 use hickory_proto::rr::RecordType;
 use portolan_lab::{Addresses, Host, Node, Pod, Process, Service, Wiring};
 
+use super::Stage;
 use super::machine::{self, pinned};
 use super::objects::{Numbered, Side, TARGET_PORT};
-use super::session::Session;
 use crate::api::Write;
 use crate::converge::{answers_rightly, backend_behind, first_success};
 use crate::dns::Names;
@@ -31,33 +31,28 @@ pub struct Site {
 }
 
 impl Site {
-    pub fn new(session: &Session) -> anyhow::Result<Self> {
-        let node = session.lab.add_node(Wiring::Routed);
+    pub fn new(stage: &Stage) -> anyhow::Result<Self> {
+        let node = stage.lab.add_node(Wiring::Routed);
         let pod = |role: &str| node.add_pod(&format!("{}-{role}", node.name()));
         let mut echoes = Vec::new();
         for (side, role) in Side::BOTH.into_iter().zip(["first", "second"]) {
-            let (backend, range) = (pod(role), format!("{}/{}", side.range(), Side::PREFIX));
-            backend.ip(&format!("route add local {range} dev lo"));
-            node.ip(&format!("route add {range} via {}", backend.addresses().v4));
-            echoes.push(echo(&backend, ([0, 0, 0, 0], TARGET_PORT).into())?);
+            let (echo, route) = serve_side(&pod(role), side)?;
+            node.ip(&route);
+            echoes.push(echo);
         }
         let (client, dns_pod) = (pod("client"), pod("dns"));
-        session.cluster.apply(node.object());
-        session.cluster.apply_service(&Service::kube_dns(), &[dns_pod.endpoint()]);
+        stage.cluster.apply(node.object());
+        stage.cluster.apply_service(&Service::kube_dns(), &[dns_pod.endpoint()]);
         Ok(Self { node, client, dns_pod, echoes })
     }
 
-    /// The time from `started` until a connection to the Service reaches one of its own backends on `side`.
     pub fn first_packet(&self, started: Instant, service: Numbered, side: Side) -> anyhow::Result<Duration> {
-        let is_right = |found| service.backends(side).any(|backend| backend == found);
-        let attempt = |patience| backend_behind(service.frontend(), patience).is_some_and(is_right);
-        let took = self.client.enter(|| first_success(started, LIMIT, attempt));
-        took.with_context(|| format!("{} reached no right backend in {LIMIT:?}", service.frontend()))
+        first_packet(&self.client, started, service, side)
     }
 
     /// Waits until each Service that [`Self::load`] uses is served.
-    pub fn wait_for_targets(&self, session: &Session) -> anyhow::Result<()> {
-        targets(session).try_for_each(|service| self.first_packet(Instant::now(), service, Side::First).map(drop))
+    pub fn wait_for_targets(&self, stage: &Stage) -> anyhow::Result<()> {
+        targets(stage).try_for_each(|service| self.first_packet(Instant::now(), service, Side::First).map(drop))
     }
 
     pub fn first_answer(&self, started: Instant, server: SocketAddr, service: Numbered) -> anyhow::Result<Duration> {
@@ -67,26 +62,23 @@ impl Site {
         took.with_context(|| format!("{server} gave no right answer in {LIMIT:?}"))
     }
 
-    /// The time from just before a write that moves a slice to the first packet that follows it.
-    pub fn follow(&self, session: &Session, service: Numbered, side: Side) -> anyhow::Result<Duration> {
-        let (write, started) = (Write::replace(service.slice(side)), Instant::now());
-        session.api.write(&write)?;
-        self.first_packet(started, service, side)
+    pub fn follow(&self, stage: &Stage, service: Numbered, side: Side) -> anyhow::Result<Duration> {
+        follow(&self.client, stage, service, side)
     }
 
     /// Runs a load from the client, with the echoes on `echo_cpu`. Any failure makes it an error.
     pub fn load(
         &self,
-        session: &Session,
+        stage: &Stage,
         work: Work,
         parallel: u16,
         duration: Duration,
         echo_cpu: usize,
     ) -> anyhow::Result<Run> {
         self.echoes.iter().try_for_each(|echo| machine::pin(echo.id(), &[echo_cpu]))?;
-        let targets: Vec<_> = targets(session).map(Numbered::frontend).collect();
+        let targets: Vec<_> = targets(stage).map(Numbered::frontend).collect();
         let load = Load { targets: &targets, work, parallel, duration, shows_progress: false };
-        let run = pinned(session.cpus.load, || self.client.enter(|| load.run()))??;
+        let run = pinned(stage.cpus.load, || self.client.enter(|| load.run()))??;
         ensure!(run.failures == 0, "{} of the {} failed: {:?}", run.failures, work.unit(), run.first_failure);
         Ok(run)
     }
@@ -98,9 +90,38 @@ impl Site {
     }
 }
 
+/// The time from `started` until a connection to the Service reaches one of its own backends on `side`.
+pub fn first_packet(client: &Host, started: Instant, service: Numbered, side: Side) -> anyhow::Result<Duration> {
+    let is_right = |found| service.backends(side).any(|backend| backend == found);
+    let attempt = |patience| backend_behind(service.frontend(), patience).is_some_and(is_right);
+    let took = client.enter(|| first_success(started, LIMIT, attempt));
+    took.with_context(|| format!("{} reached no right backend in {LIMIT:?}", service.frontend()))
+}
+
+/// The time from just before a write that moves a slice to the first packet that follows it.
+pub fn follow(client: &Host, stage: &Stage, service: Numbered, side: Side) -> anyhow::Result<Duration> {
+    let (write, started) = (Write::replace(service.slice(side)), Instant::now());
+    stage.api.write(&write)?;
+    first_packet(client, started, service, side)
+}
+
+/// Makes `pod` every backend of one side. Also gives the `ip` command with which its node routes them there.
+pub fn serve_side(pod: &Host, side: Side) -> anyhow::Result<(Process, String)> {
+    let range = format!("{}/{}", side.range(), Side::PREFIX);
+    pod.ip(&format!("route add local {range} dev lo"));
+    Ok((echo(pod, ([0, 0, 0, 0], TARGET_PORT).into())?, format!("route add {range} via {}", pod.addresses().v4)))
+}
+
+/// Answers every name at once, as a resolver with all of them in its cache would.
+pub fn fast_upstream(host: &Host, address: SocketAddr) -> anyhow::Result<Process> {
+    let process = host.spawn(env::current_exe()?, &["serve", &address.to_string(), "--dns", "--duration=24h"]);
+    process.wait_for_log("answering");
+    Ok(process)
+}
+
 /// Services from all over the cluster.
-pub fn targets(session: &Session) -> impl Iterator<Item = Numbered> {
-    (0..session.size()).step_by(session.size().div_ceil(TARGETS) as usize).map(Numbered)
+pub fn targets(stage: &Stage) -> impl Iterator<Item = Numbered> {
+    (0..stage.size()).step_by(stage.size().div_ceil(TARGETS) as usize).map(Numbered)
 }
 
 pub fn echo(host: &Host, address: SocketAddr) -> anyhow::Result<Process> {

@@ -71,8 +71,25 @@ pub fn number_after<T: FromStr>(text: &str, label: &str) -> Option<T> {
 }
 
 pub fn resident_mib(process: u32) -> anyhow::Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{process}/status"))?;
-    Ok(number_after::<f64>(&status, "VmRSS:").context("a measured program has ended")? / 1024.0)
+    mib_of(&format!("/proc/{process}/status"), "VmRSS:")
+}
+
+pub fn peak_mib(process: u32) -> anyhow::Result<f64> {
+    mib_of(&format!("/proc/{process}/status"), "VmHWM:")
+}
+
+/// What the kernel has allocated for itself and cannot drop, on the whole machine.
+pub fn kernel_mib() -> anyhow::Result<f64> {
+    ["SUnreclaim:", "VmallocUsed:", "Percpu:"].into_iter().map(|field| mib_of("/proc/meminfo", field)).sum()
+}
+
+fn mib_of(file: &str, field: &str) -> anyhow::Result<f64> {
+    let kib = number_after::<f64>(&fs::read_to_string(file)?, field);
+    Ok(kib.with_context(|| format!("{file} has no {field}, as if its program had ended"))? / 1024.0)
+}
+
+pub fn descriptors(process: u32) -> anyhow::Result<f64> {
+    Ok(fs::read_dir(format!("/proc/{process}/fd"))?.count() as f64)
 }
 
 pub fn describe() -> String {

@@ -31,6 +31,12 @@ impl Side {
         Ipv4Addr::new(10, if self == Self::First { 128 } else { 144 }, 0, 0)
     }
 
+    /// The numbers go round, after a million.
+    pub fn backend(self, number: u32) -> SocketAddr {
+        let addresses = (1 << (32 - Self::PREFIX)) - 2;
+        (Ipv4Addr::from_bits(self.range().to_bits() + 1 + number % addresses), TARGET_PORT).into()
+    }
+
     pub fn after(moves: u32) -> Self {
         Self::BOTH[moves as usize % 2]
     }
@@ -46,15 +52,14 @@ impl Numbered {
     }
 
     pub fn backends(self, side: Side) -> impl Iterator<Item = SocketAddr> {
-        let first = side.range().to_bits() + 1 + self.0 * ENDPOINTS;
-        (first..first + ENDPOINTS).map(|address| (Ipv4Addr::from_bits(address), TARGET_PORT).into())
+        (0..ENDPOINTS).map(move |index| side.backend(self.0 * ENDPOINTS + index))
     }
 
-    fn namespace(self) -> String {
+    pub fn namespace(self) -> String {
         namespace(self.0 % NAMESPACES)
     }
 
-    fn name(self) -> String {
+    pub fn name(self) -> String {
         format!("service-{}", self.0)
     }
 
@@ -66,7 +71,7 @@ impl Numbered {
 
     /// Its slice, for a write that moves it. The API server keeps the managed fields.
     pub fn slice(self, side: Side) -> Value {
-        self.slice_named(&self.name(), side)
+        self.slice_named(&self.name(), self.backends(side))
     }
 
     /// All that etcd holds for it.
@@ -76,11 +81,18 @@ impl Numbered {
             vec![self.service(&name, Some(address)), managed(self.slice(Side::First)), self.claim(address)];
         if self.0.is_multiple_of(HEADLESS_EVERY) {
             let name = format!("{name}-headless");
-            let mut slice = managed(self.slice_named(&name, Side::First));
+            let mut slice = managed(self.slice_named(&name, self.backends(Side::First)));
             slice["metadata"]["labels"]["service.kubernetes.io/headless"] = "".into();
             objects.extend([self.service(&name, None), slice]);
         }
         objects
+    }
+
+    /// One more Service in its namespace, for the API server to give an address.
+    pub fn neighbour(self, name: &str) -> Value {
+        let ports = json!([{"name": "http", "port": PORT, "targetPort": TARGET_PORT}]);
+        let metadata = json!({"namespace": self.namespace(), "name": name});
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": ports}})
     }
 
     fn metadata(self, kind: &str, name: &str) -> Value {
@@ -116,7 +128,8 @@ impl Numbered {
         })
     }
 
-    fn slice_named(self, service: &str, side: Side) -> Value {
+    /// The slice of any Service in its namespace.
+    pub fn slice_named(self, service: &str, backends: impl Iterator<Item = SocketAddr>) -> Value {
         let mut metadata = self.metadata("EndpointSlice", &format!("{service}-slice"));
         metadata["labels"] = json!({
             "app": service,
@@ -142,7 +155,7 @@ impl Numbered {
             "metadata": metadata,
             "addressType": "IPv4",
             "ports": [{"name": "http", "protocol": "TCP", "port": TARGET_PORT}],
-            "endpoints": self.backends(side).enumerate().map(endpoint).collect::<Vec<_>>(),
+            "endpoints": backends.enumerate().map(endpoint).collect::<Vec<_>>(),
         })
     }
 
