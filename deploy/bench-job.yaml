@@ -34,7 +34,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 65532, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: bench
-          image: localhost/portolan-bench:0.1.0
+          image: localhost/portolan-bench:0.2.0
           args: [dns, --workload=mix, --rate=2000, --duration=10s]
           resources:
             requests: {cpu: 500m, memory: 64Mi}

@@ -22,7 +22,7 @@ spec:
       initContainers:
         # Until our rules work, kube-proxy's carry the traffic.
         - name: wait
-          image: localhost/portolan:0.1.0
+          image: localhost/portolan:0.2.0
           args: [wait, ready]
           securityContext:
             allowPrivilegeEscalation: false
@@ -42,7 +42,7 @@ spec:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
       containers:
         - name: done
-          image: localhost/portolan:0.1.0
+          image: localhost/portolan:0.2.0
           args: [wait, forever]
           securityContext:
             runAsUser: 65532

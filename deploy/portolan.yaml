@@ -114,7 +114,7 @@ spec:
       initContainers:
         # Only a privileged container can write to /proc/sys.
         - name: prepare
-          image: localhost/portolan:0.1.0
+          image: localhost/portolan:0.2.0
           imagePullPolicy: IfNotPresent
           args: [prepare, --config=/etc/portolan/config.yaml]
           env:
@@ -133,7 +133,7 @@ spec:
       containers:
         # No ports are declared. They would be host ports, and leave the new pod of an update Pending.
         - name: portolan
-          image: localhost/portolan:0.1.0
+          image: localhost/portolan:0.2.0
           imagePullPolicy: IfNotPresent
           args: [run, --config=/etc/portolan/config.yaml, --probe-socket=/run/portolan/probe.sock]
           env:
@@ -235,7 +235,7 @@ spec:
           - {name: net.ipv4.ip_unprivileged_port_start, value: "53"}
       containers:
         - name: dns-pod
-          image: localhost/portolan:0.1.0
+          image: localhost/portolan:0.2.0
           imagePullPolicy: IfNotPresent
           args: [dns-pod, --port=53, --log-format=text]
           ports:

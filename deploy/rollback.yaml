@@ -21,7 +21,7 @@ spec:
       initContainers:
         # Until no daemon runs and kube-proxy has written its rules, ours carry the traffic.
         - name: wait
-          image: localhost/portolan:0.1.0
+          image: localhost/portolan:0.2.0
           args: [wait, kube-proxy]
           securityContext:
             allowPrivilegeEscalation: false
@@ -31,7 +31,7 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /var/lib/portolan}
         - name: cleanup
-          image: localhost/portolan:0.1.0
+          image: localhost/portolan:0.2.0
           args: [cleanup]
           securityContext:
             allowPrivilegeEscalation: false
@@ -42,7 +42,7 @@ spec:
             - {name: state, mountPath: /var/lib/portolan}
       containers:
         - name: done
-          image: localhost/portolan:0.1.0
+          image: localhost/portolan:0.2.0
           args: [wait, forever]
           securityContext:
             runAsUser: 65532

@@ -8,6 +8,10 @@ use std::io;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
+pub const COMMIT: &str = env!("PORTOLAN_COMMIT");
+/// The version and the commit.
+pub const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("PORTOLAN_COMMIT"), ")");
+
 /// Sets the process up for a daemon, and runs `work` on the control thread.
 pub fn run_daemon(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     allocator::configure();

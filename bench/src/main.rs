@@ -11,6 +11,7 @@ mod latency;
 mod output;
 mod proxy;
 mod serve;
+mod services;
 mod soak;
 mod stage;
 mod sys;

@@ -43,7 +43,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 /// Three significant digits, or a whole number with its thousands marked.
 pub fn figure(value: f64) -> String {
     let size = value.abs();
-    if size == 0.0 || !size.is_finite() {
+    if (size < 100.0 && size.fract() == 0.0) || !size.is_finite() {
         return value.to_string();
     }
     if size < 99.95 {

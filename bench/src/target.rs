@@ -7,7 +7,7 @@ use std::str::FromStr;
 use anyhow::{Context, bail};
 
 use crate::api::Api;
-use crate::dns::{Port, names};
+use crate::services::{self, Port};
 
 #[derive(Clone)]
 pub struct Target {
@@ -58,7 +58,7 @@ impl Target {
             Place::Address(address) => Ok(SocketAddr::new(*address, number()?)),
             Place::Name(name) => (&**name, number()?).to_socket_addrs()?.next().context("it has no address"),
             Place::Service { namespace, name } => {
-                let (address, ports) = names::cluster_ip(&Api::connect(kubeconfig)?, namespace, name)?;
+                let (address, ports) = services::cluster_ip(&Api::connect(kubeconfig)?, namespace, name)?;
                 let wanted = self.port.clone().or(usual_port.map(|port| port.to_string()));
                 Ok(SocketAddr::new(address, choose_port(&ports, wanted.as_deref())?))
             }

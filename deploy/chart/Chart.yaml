@@ -1,5 +1,5 @@
 apiVersion: v2
 name: portolan
 description: One daemon per node that replaces kube-proxy and CoreDNS
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0

@@ -15,7 +15,7 @@ spec:
   terminationGracePeriodSeconds: 15
   initContainers:
     - name: prepare
-      image: localhost/portolan:0.1.0
+      image: localhost/portolan:0.2.0
       args: [prepare, --config=/etc/portolan/config.yaml, --kubeconfig=/etc/portolan/kubeconfig]
       env:
         - name: NODE_NAME
@@ -27,7 +27,7 @@ spec:
         - {name: state, mountPath: /var/lib/portolan, readOnly: true}
   containers:
     - name: portolan
-      image: localhost/portolan:0.1.0
+      image: localhost/portolan:0.2.0
       args:
         - run
         - --config=/etc/portolan/config.yaml

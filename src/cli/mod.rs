@@ -12,11 +12,12 @@ use portolan_common::model::{Labels, ServiceKey};
 use self::moment::Moment;
 pub use self::subject::Subject;
 use crate::admin::MAX_SPAN;
+use crate::process;
 
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/portolan";
 
 #[derive(Parser)]
-#[command(version, about)]
+#[command(version = process::BUILD, about)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,

@@ -41,7 +41,7 @@ pub fn main(arguments: &cli::Run) -> anyhow::Result<()> {
         logging::set_level(settings.config.log.level);
         settings.state.fault.as_ref().inspect(|fault| tracing::error!("starting with the last good settings: {fault}"));
         let state_dir = StateDir::open_or_do_without(&arguments.state.state_dir)?;
-        tracing::info!(node = ?node_name, "Portolan {} is starting", env!("CARGO_PKG_VERSION"));
+        tracing::info!(node = ?node_name, "Portolan {} is starting", process::BUILD);
         let listen = |path| admin::listen(path).with_context(|| format!("cannot open the probe socket {path:?}"));
         let probes = arguments.probe_socket.as_deref().map(listen).transpose()?;
         let leftovers = Leftovers::Remove;

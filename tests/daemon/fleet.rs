@@ -109,7 +109,7 @@ fn one_command_says_which_of_200_nodes_is_behind_while_some_hang() {
 fn status_puts_the_odd_nodes_first(laptop: &Laptop) {
     let (succeeded, text, progress) = laptop.run("status");
     assert!(succeeded && text.lines().nth(2).unwrap().starts_with(BEHIND) && text.lines().count() < 30);
-    expect_printed(&text, &[BEHIND, "0.1.0", "nftables", "behind: "]);
+    expect_printed(&text, &[BEHIND, env!("CARGO_PKG_VERSION"), "nftables", "behind: "]);
     expect_printed(&text, &[HANGING[0], "unreachable: no answer within 15s"]);
     expect_printed(&progress, &["200 of 203 nodes done"]);
 
@@ -164,7 +164,10 @@ fn doctor_covers_the_nodes_that_answer(laptop: &Laptop, faulty: &Host) {
 }
 
 fn the_commands_for_one_node_reach_it(laptop: &Laptop, client: &portolan_lab::Pod) {
-    expect_printed(&laptop.run(&format!("status --node {BEHIND}")).1, &["Portolan 0.1.0 on node2"]);
+    expect_printed(
+        &laptop.run(&format!("status --node {BEHIND}")).1,
+        &[concat!(env!("CARGO_PKG_VERSION"), " on node2")],
+    );
     expect_printed(&laptop.run(&format!("history --since 1h --node {BEHIND}")).1, &["API server", "cannot read"]);
     expect_printed(&laptop.run("config --node sim-000").1, &["clusterDomain: \"cluster.local\""]);
     expect_printed(&laptop.run("history").2, &["name it with --node"]);

@@ -167,3 +167,32 @@ fn a_full_disk_stops_nothing() {
         wait_until("the state file", || state.join("cluster.state").exists());
     });
 }
+
+#[test]
+fn a_large_table_is_marked_as_whole_only_at_the_end_and_an_unfinished_one_gives_way_to_the_state_file() {
+    sealed(|lab| {
+        let scene = Scene::with(lab, Cluster::api_server);
+        let many = (1..=600).map(|number| Endpoint::new([std::net::Ipv4Addr::from_bits(0x0af5_0000 + number).into()]));
+        let large = service("large", Addresses::cluster_ip(81));
+        scene.cluster.apply_service(&large, &many.collect::<Vec<_>>());
+        scene.serve_web(&[&scene.a]);
+        let monitor = scene.node.spawn("nft", &["monitor"]);
+        wait_until("the monitor", || {
+            scene.node.run("nft", &["add table ip other; delete table ip other"]);
+            monitor.log().contains("other")
+        });
+        let mut daemon = scene.start("nftables");
+        monitor.wait_for_log("delete chain ip portolan written_in_boot_unfinished");
+        let log = monitor.log();
+        let (filling, after) = log.split_once("delete chain ip portolan written_in_boot_unfinished").unwrap();
+        assert!(filling.contains("add element ip portolan frontends") && !after.contains("add element ip portolan"));
+
+        daemon.stop();
+        let _hole = BlackHole::new(lab, &scene.node, true);
+        let unfinished = "add chain ip portolan written_in_boot_unfinished; flush map ip portolan frontends";
+        scene.node.run("nft", &[&format!("{unfinished}; delete table ip6 portolan")]);
+        daemon.restart();
+        scene.wait_for_backends((WEB.v4, 80), &["a"]);
+        assert!(!scene.node.run("nft", &["list chains"]).contains("unfinished"));
+    });
+}

@@ -9,7 +9,7 @@ use std::{env, fs};
 use portolan_lab::{Cluster, EMULATED_PATIENCE, Lab, tool};
 use serde_json::Value;
 
-use crate::project::source;
+use crate::project::{released_file, source};
 
 pub struct Operator {
     home: PathBuf,
@@ -20,7 +20,11 @@ impl Operator {
     pub fn new(lab: &Lab, cluster: &Cluster) -> Self {
         let home = lab.folder().join("operator");
         fs::create_dir(&home).unwrap();
-        symlink(source("deploy"), home.join("deploy")).unwrap();
+        fs::create_dir(home.join("deploy")).unwrap();
+        for entry in fs::read_dir(source("deploy")).unwrap().map(Result::unwrap) {
+            let package = released_file(".tgz").filter(|_| entry.file_name() == "chart");
+            symlink(package.unwrap_or(entry.path()), home.join("deploy").join(entry.file_name())).unwrap();
+        }
         let variables = [
             ("PATH", path()),
             ("HOME", home.display().to_string()),

@@ -16,7 +16,7 @@ use portolan_lab::{
 use serde_json::Value;
 
 use crate::operator::{self, Operator};
-use crate::project::source;
+use crate::project::{released_file, source};
 use crate::traffic::{PAUSE_FOR_GUEST, Traffic};
 
 /// Takes the traffic that must lose nothing, so its backend stays. Removing a backend cuts off its UDP replies, and
@@ -46,7 +46,10 @@ pub fn with_a_kubelet(story: impl FnOnce(&Scene)) {
     let binary = Path::new(STATIC_BINARY);
     // This runs again as process 1 of the lab.
     if process::id() != 1 {
-        operator::outcome(Command::new(source("tests/deploy/static-binary")).arg(binary)).unwrap();
+        match released_file("-linux-x86_64") {
+            Some(released) => drop(fs::copy(released, binary).unwrap()),
+            None => drop(operator::outcome(Command::new(source("tests/deploy/static-binary")).arg(binary)).unwrap()),
+        }
     }
     sealed(|lab| {
         let started = Instant::now();
@@ -54,7 +57,7 @@ pub fn with_a_kubelet(story: impl FnOnce(&Scene)) {
         let mut operator = Operator::new(lab, &cluster);
         operator.set("NODE", KubeletNode::NAME);
         operator.set("REPOSITORY", "localhost/lab/portolan");
-        operator.set("TAG", "0.1.0");
+        operator.set("TAG", "0.2.0");
         operator.set("REPLICAS", "1");
         let images = lab.folder().join("images");
         let mut build = Command::new(source("tests/deploy/images"));

@@ -44,3 +44,12 @@ fn every_file_names_this_version() {
     let found = String::from_utf8(grep.output().unwrap().stdout).unwrap();
     assert!(found.lines().count() > 10 && found.lines().all(|it| it.ends_with(env!("CARGO_PKG_VERSION"))), "{found}");
 }
+
+#[test]
+fn the_version_names_the_commit_that_is_checked_out() {
+    let mut git = Command::new("git");
+    let head = git.args(["rev-parse", "--short=7", "HEAD"]).current_dir(env!("CARGO_MANIFEST_DIR")).output().unwrap();
+    let commit = if head.status.success() { str::from_utf8(&head.stdout).unwrap().trim() } else { "unknown" };
+    let printed = Command::new(env!("CARGO_BIN_EXE_portolan")).arg("--version").output().unwrap().stdout;
+    assert_eq!(String::from_utf8(printed).unwrap(), format!("portolan {} ({commit})\n", env!("CARGO_PKG_VERSION")));
+}

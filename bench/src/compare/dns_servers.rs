@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use portolan_lab::{CoreDns, Host, Process};
 
-use crate::dns::ServiceName;
+use crate::services::ServiceName;
 use crate::stage::Stage;
 use crate::stage::site::NO_NAMES;
 
@@ -49,7 +49,7 @@ pub fn knot(host: &Host, address: SocketAddr, services: &[ServiceName]) -> anyho
 pub fn unbound(host: &Host, address: SocketAddr, upstream: SocketAddr) -> anyhow::Result<Process> {
     let [address, upstream] = [address, upstream].map(|it| format!("{}@{}", it.ip(), it.port()));
     let config = format!(
-        "server:\n interface: {address}\n access-control: 10.0.0.0/8 allow\n num-threads: 1\n verbosity: 1\n\
+        "server:\n interface: {address}\n access-control: 10.0.0.0/8 allow\n num-threads: 1\n so-rcvbuf: 1m\n verbosity: 1\n\
               module-config: iterator\n do-daemonize: no\n use-syslog: no\n\
               chroot: \"\"\n username: \"\"\n pidfile: \"\"\n directory: \"\"\n\
              forward-zone:\n name: .\n forward-addr: {upstream}\n"

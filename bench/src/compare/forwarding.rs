@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use portolan_lab::json;
 
 use super::dns_servers;
@@ -57,9 +57,12 @@ pub fn compare(session: &Session) -> anyhow::Result<()> {
             turn: move |duration| saturate(server, duration),
         });
         turns::record_per_cpu_second(session, Figure::UncachedDns, &mut entrants)?;
-        for (subject, server, _) in servers {
-            let run = ask(server, Pace::Fixed { rate: STEADY_RATE }, session.arguments.duration)?;
-            run.latency.map_or(Ok(()), |latency| session.record(Figure::UncachedP99, subject, latency.p99_ms))?;
+        let latencies = turns::medians(session, &servers, |(_, server, _), duration| {
+            let latency = ask(*server, Pace::Fixed { rate: STEADY_RATE }, duration)?.latency;
+            Ok(latency.context("no query was answered")?.p99_ms)
+        })?;
+        for ((subject, ..), p99) in servers.into_iter().zip(latencies) {
+            session.record(Figure::UncachedP99, subject, p99)?;
         }
     }
     Ok(())

@@ -43,8 +43,7 @@ impl Goal {
             Some((who, theirs)) => (limit * theirs, format!(", from {} for {who}", figure(*theirs))),
             None => (limit, String::new()),
         };
-        let share =
-            if limit > 0.0 { format!("{}% ", figure(100.0 * (self.ours / limit - 1.0).abs())) } else { "".into() };
+        let share = if limit > 0.0 { format!("{:.1}% ", 100.0 * (self.ours / limit - 1.0).abs()) } else { "".into() };
         (!is_met).then(|| format!("{ours} {unit} is {share}{side} the goal of {}{source}", figure(limit)))
     }
 }

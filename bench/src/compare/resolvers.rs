@@ -16,7 +16,8 @@ use super::session::Session;
 use super::turns::{self, Entrant};
 use crate::api::Write;
 use crate::churn;
-use crate::dns::{Load, Names, Pace, Question, Run, ServiceName, Workload};
+use crate::dns::{Load, Names, Pace, Question, Run, Workload};
+use crate::services::ServiceName;
 use crate::stage::machine::{self, pinned};
 use crate::stage::objects::{Numbered, Side};
 use crate::stage::site::{self, CLUSTER_DNS, NO_NAMES, Site};
@@ -24,6 +25,8 @@ use crate::stage::site::{self, CLUSTER_DNS, NO_NAMES, Site};
 const EXTERNAL_NAMES: u32 = 1000;
 const CALIBRATION_NAMES: usize = 1000;
 pub const IN_FLIGHT: u32 = 256;
+/// A turn ends only when its lost queries have timed out, and all servers' idle work counts meanwhile.
+const TIMEOUT: Duration = Duration::from_millis(250);
 const SOCKETS: u16 = 8;
 const FIRST_SOURCE_PORT: u16 = 20_000;
 pub const STEADY_RATE: u32 = 2000;
@@ -265,7 +268,7 @@ impl<'a> Bench<'a> {
             tcp: false,
             pace,
             duration,
-            timeout: Duration::from_secs(2),
+            timeout: TIMEOUT,
             sockets: SOCKETS,
             threads: 1,
             first_port: Some(FIRST_SOURCE_PORT),

@@ -2,7 +2,6 @@
 
 pub mod link;
 mod load;
-pub mod names;
 mod question;
 mod search;
 mod tally;
@@ -18,7 +17,6 @@ use clap::value_parser;
 use serde::Serialize;
 
 pub use self::load::{Load, Pace};
-pub use self::names::{Port, ServiceName};
 pub use self::question::{Expect, Question, Verdict, after_name};
 use self::search::Search;
 pub use self::tally::Run;
@@ -26,6 +24,7 @@ pub use self::workload::{Names, Workload};
 use crate::api::Api;
 use crate::interrupt;
 use crate::output::{self, Output, figure};
+use crate::services;
 use crate::target::Target;
 
 const MOST_FILE_BYTES: u64 = 256 << 20;
@@ -62,7 +61,7 @@ pub struct Arguments {
     #[arg(long, default_value = "2s", value_parser = output::duration)]
     timeout: Duration,
     /// How many queries the closed loop keeps unanswered
-    #[arg(long, default_value_t = 256, value_parser = value_parser!(u32).range(1..=32_768))]
+    #[arg(long, default_value_t = 128, value_parser = value_parser!(u32).range(1..=32_768))]
     in_flight: u32,
     /// How many UDP source ports or TCP connections to use
     #[arg(long, default_value_t = 8, value_parser = value_parser!(u16).range(1..=1000))]
@@ -144,7 +143,7 @@ fn questions(arguments: &Arguments) -> anyhow::Result<Vec<Question>> {
     let services = match arguments.workload {
         Workload::Outside => Vec::new(),
         _ => Api::connect(arguments.kubeconfig.as_deref())
-            .and_then(|api| names::from_cluster(&api))
+            .and_then(|api| services::from_cluster(&api))
             .context("cannot take names from the cluster (--queries FILE needs none)")?,
     };
     Names { domain: &arguments.server.cluster_domain, services: &services, outside: &arguments.outside }

@@ -8,8 +8,8 @@ use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 
-use super::names::ServiceName;
 use super::question::{Expect, Question, wire_name};
+use crate::services::ServiceName;
 
 /// So that a small cluster gets each kind of look-up in its share.
 const FEWEST_LOOKUPS: usize = 1000;

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use serde_json::{Value, json};
 
-use crate::dns::{Port, ServiceName};
+use crate::services::{Port, ServiceName};
 
 /// The lab's Service range has no room for more.
 pub const MOST_SERVICES: i64 = 60_000;

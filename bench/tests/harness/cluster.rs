@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use portolan_lab::{Cluster, Portolan, Service, Wiring, json, sealed};
+use portolan_lab::{Addresses, Cluster, Portolan, Protocol, Service, Wiring, json, sealed, wait_until};
 use serde_json::Value;
 
-use crate::{bench, portolan};
+use crate::{BENCH, bench, portolan};
 
 #[test]
 fn it_measures_a_running_proxy_names_a_missing_one_and_leaves_no_service() {
@@ -36,7 +36,26 @@ fn it_measures_a_running_proxy_names_a_missing_one_and_leaves_no_service() {
         assert_eq!(kubectl(&["get", "services", "-A", "-o", "name"]), "service/kubernetes\nservice/kube-dns\n");
         assert!(kubectl(&["get", "namespace", report["namespace"].as_str().unwrap()]).contains("Terminating"));
 
-        let (succeeded, _, errors) = bench(&pod, &format!("dns {} --duration 200ms", as_account("portolan-bench")));
-        assert!(succeeded, "{errors}");
+        let reader = format!("{} --duration 200ms", as_account("portolan-bench"));
+        let (succeeded, report, errors) = bench(&pod, &format!("dns --server kube-system/kube-dns {reader}"));
+        assert!(succeeded && report["server"] == "10.96.0.10:53", "{report} {errors}");
+
+        let _echo = pod.spawn(BENCH, &["serve", "0.0.0.0:7000"]);
+        let echo = Service::new("default", "echo").cluster_ips([Addresses::cluster_ip(30).v4]);
+        let echo = echo.port("main", Protocol::Tcp, 80, 7000).port("closed", Protocol::Tcp, 81, 1);
+        cluster.apply_service(&echo, &[pod.endpoint()]);
+        let measure = |target: &str| bench(&pod, &format!("proxy {target} --measure connections {reader}"));
+        for target in ["default/echo:main", "default/echo:80", "echo.default.svc.cluster.local:80"] {
+            wait_until(target, || measure(target).0);
+        }
+        for (target, cause) in [
+            ("default/echo", "name one of its ports after a colon: 80/TCP \"main\", 81/TCP \"closed\""),
+            ("default/other", "cannot use default/other: the cluster has no such Service"),
+            ("10.96.0.30", "it needs a port"),
+            ("10.96.0:80", "expected an IP address"),
+        ] {
+            let (succeeded, _, errors) = measure(target);
+            assert!(!succeeded && errors.contains(cause), "{target}: {errors}");
+        }
     });
 }

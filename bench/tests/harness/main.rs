@@ -5,6 +5,7 @@ mod cluster;
 mod compare;
 mod dns;
 mod proxy;
+mod soak;
 
 use std::path::{Path, PathBuf};
 

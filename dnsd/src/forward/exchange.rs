@@ -11,9 +11,10 @@ use portolan_common::config::{UpstreamAddress, UpstreamTransport};
 use rustls::ClientConfig;
 use tokio::time::timeout;
 
+use super::Key;
 use super::connection::Peer;
+use super::datagram::Sockets;
 use super::pool::Pool;
-use super::{Key, datagram};
 use crate::Error;
 use crate::wire::message::Message;
 use crate::wire::{CLASS_IN, flag};
@@ -36,11 +37,16 @@ impl Reply {
 
 pub struct Exchange {
     udp: Option<SocketAddr>,
+    sockets: Arc<Sockets>,
     pool: Pool,
 }
 
 impl Exchange {
-    pub fn new(upstream: &UpstreamAddress, tls: Option<&Arc<ClientConfig>>) -> Result<Self, Error> {
+    pub fn new(
+        upstream: &UpstreamAddress,
+        tls: Option<&Arc<ClientConfig>>,
+        sockets: Arc<Sockets>,
+    ) -> Result<Self, Error> {
         let server_name = match &upstream.transport {
             UpstreamTransport::Udp | UpstreamTransport::Tcp => None,
             UpstreamTransport::Tls(None) => Some(upstream.address.ip().into()),
@@ -52,6 +58,7 @@ impl Exchange {
             server_name.map(|name| tls.map(|tls| (name, tls.clone())).ok_or(Error::NoCertificates)).transpose()?;
         Ok(Self {
             udp: (upstream.transport == UpstreamTransport::Udp).then_some(upstream.address),
+            sockets,
             pool: Pool::new(Peer { address: upstream.address, tls }),
         })
     }
@@ -60,7 +67,7 @@ impl Exchange {
     pub async fn ask(&self, key: &Key, with_edns: bool) -> io::Result<Reply> {
         let mut partial = None;
         if let Some(address) = self.udp {
-            let reply = over_udp(address, key, with_edns).await?;
+            let reply = self.over_udp(address, key, with_edns).await?;
             if reply.is_whole() {
                 return Ok(reply);
             }
@@ -77,7 +84,7 @@ impl Exchange {
         let over_tcp = self.over_tcp(key, with_edns);
         let Some(address) = self.udp.filter(|_| !with_edns) else { return over_tcp.await };
         let larger_datagram = async {
-            let reply = timeout(EDNS_PATIENCE, over_udp(address, key, true)).await??;
+            let reply = timeout(EDNS_PATIENCE, self.over_udp(address, key, true)).await??;
             let is_answer = reply.is_whole() && !reply.message.rcode().is_failure();
             is_answer.then_some(reply).ok_or_else(|| io::Error::other("its answer fits no datagram, and TCP failed"))
         };
@@ -90,11 +97,11 @@ impl Exchange {
         let message = read(key, reply).ok_or_else(|| io::Error::other("it answers another question"))?;
         Ok(Reply { message, with_edns })
     }
-}
 
-async fn over_udp(address: SocketAddr, key: &Key, with_edns: bool) -> io::Result<Reply> {
-    let message = datagram::exchange(address, key.query(with_edns), |reply| read(key, reply)).await?;
-    Ok(Reply { message, with_edns })
+    async fn over_udp(&self, address: SocketAddr, key: &Key, with_edns: bool) -> io::Result<Reply> {
+        let message = self.sockets.exchange(address, key.query(with_edns), |reply| read(key, reply)).await?;
+        Ok(Reply { message, with_edns })
+    }
 }
 
 /// The transports match a reply by its id alone. Servers that turn a query down often leave its question out.

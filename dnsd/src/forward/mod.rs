@@ -116,9 +116,11 @@ impl Forwarder {
         let mut all = plan.zones.iter().flat_map(|(_, upstreams)| upstreams);
         let needs_tls = all.any(|upstream| matches!(upstream.transport, UpstreamTransport::Tls(_)));
         let tls = needs_tls.then(|| tls::config(plan.ca_file.as_deref())).transpose()?;
-        let mut stubs = HashMap::default();
+        let (mut stubs, sockets) = (HashMap::default(), Arc::default());
         for (zone, addresses) in &plan.zones {
-            let upstreams = addresses.iter().map(|address| Upstream::new(address, zone, tls.as_ref()).map(Arc::new));
+            let upstreams = addresses
+                .iter()
+                .map(|address| Upstream::new(address, zone, tls.as_ref(), Arc::clone(&sockets)).map(Arc::new));
             let route =
                 Route::new(zone.clone(), upstreams.collect::<Result<_, _>>()?, plan.policy, plan.max_concurrent);
             stubs.insert(zone.clone(), Arc::new(route));

@@ -12,6 +12,7 @@ use portolan_common::histogram::Histogram;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
+use super::datagram::Sockets;
 use super::edns::{Attempt, Edns};
 use super::entry::is_referral;
 use super::exchange::{Exchange, Reply};
@@ -64,11 +65,16 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    pub fn new(address: &UpstreamAddress, zone: &[u8], tls: Option<&Arc<rustls::ClientConfig>>) -> Result<Self, Error> {
+    pub fn new(
+        address: &UpstreamAddress,
+        zone: &[u8],
+        tls: Option<&Arc<rustls::ClientConfig>>,
+        sockets: Arc<Sockets>,
+    ) -> Result<Self, Error> {
         Ok(Self {
             address: address.clone(),
             zone: zone.into(),
-            exchange: Exchange::new(address, tls)?,
+            exchange: Exchange::new(address, tls, sockets)?,
             edns: parking_lot::Mutex::default(),
             suspect: AtomicBool::default(),
             down: AtomicBool::default(),

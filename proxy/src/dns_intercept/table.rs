@@ -197,7 +197,7 @@ fn chains(
             chains.push(Chain::new(format!("hold_zone_{name}"), hold_zone).filter(hook, BEFORE_CONNTRACK + 1));
             chains.push(Chain::new(format!("hold_{name}"), hold).nat(hook, HOLD_PRIORITY));
         }
-        chains.push(Chain::new(format!("catch_{name}"), catch).nat(hook, AFTER_PROXIES));
+        chains.extend((!catch.is_empty()).then(|| Chain::new(format!("catch_{name}"), catch).nat(hook, AFTER_PROXIES)));
     }
     let source: Vec<_> = detours.iter().flat_map(|(_, detour)| masquerade(family, *detour)).collect();
     // A kernel may lack masquerade and still divert to the host.

@@ -19,6 +19,11 @@ pub fn boot_chain() -> Option<Chain> {
     Some(Chain::new(format!("{PREFIX}{}", String::from_iter(id.chars().filter(char::is_ascii_alphanumeric))), []))
 }
 
+/// It stands in while a table is being filled, so that one which a crash leaves half full is of no boot.
+pub fn unfinished_chain() -> Chain {
+    Chain::new(format!("{PREFIX}unfinished"), [])
+}
+
 #[derive(Default)]
 pub struct InheritedRules {
     netlink: Option<Netlink>,

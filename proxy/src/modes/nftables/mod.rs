@@ -23,7 +23,7 @@ use crate::error::Error;
 use crate::kernel::Drift;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::nftables::element::{Edit, Elements, Key, affinity_chain_seconds};
-use crate::kernel::nftables::inherited::boot_chain;
+use crate::kernel::nftables::inherited::{boot_chain, unfinished_chain};
 use crate::kernel::nftables::monitor::{self, Damage, Monitor};
 use crate::kernel::nftables::read::{self, Found};
 use crate::kernel::nftables::rule::Chain;
@@ -35,6 +35,10 @@ use crate::modes::unserved::Unserved;
 use crate::plan::failover::Evidence;
 use crate::plan::{Address, Change, Host, Plan, Plans};
 
+/// The kernel enlarges a set on a thread that cannot run during a transaction, and until then every insertion takes a
+/// slow path. So a new table is filled twice as fast in steps of this many elements.
+const STEP: usize = 1024;
+
 /// Makes the chains of a table, around the sets that [`Layout`] fills.
 type Ruleset = fn(&Host, Family, Option<&Parts>) -> Vec<Chain>;
 
@@ -44,6 +48,14 @@ struct Held {
     elements: Elements,
     chains: Vec<String>,
     timeouts: Vec<String>,
+    /// No packet depends on the table yet, so it need not be filled in one step.
+    is_absent: bool,
+}
+
+impl Held {
+    fn nothing() -> Self {
+        Self { is_absent: true, ..Self::default() }
+    }
 }
 
 pub(crate) struct Nftables {
@@ -114,10 +126,15 @@ impl Nftables {
         let unreadable = || Error::when(format!("cannot read {family} table {TABLE}"));
         match found.map_err(unreadable())? {
             Found::Nothing if unused => return Ok(()),
-            Found::Nothing => return self.load(host, Transaction::new(family, TABLE), Held::default(), plans),
+            Found::Nothing => return self.load(host, Transaction::new(family, TABLE), Held::nothing(), plans),
             Found::Table { elements, chains } => {
                 let timeouts = timeout::held(&mut self.netlink, family).map_err(unreadable())?;
-                match self.load(host, Transaction::new(family, TABLE), Held { elements, chains, timeouts }, plans) {
+                match self.load(
+                    host,
+                    Transaction::new(family, TABLE),
+                    Held { elements, chains, timeouts, is_absent: false },
+                    plans,
+                ) {
                     // A set or chain of one of our names is not as we declare it.
                     Err(error) if matches!(error.cause.raw_os_error(), Some(libc::EEXIST | libc::EOPNOTSUPP)) => {}
                     outcome => return outcome,
@@ -143,8 +160,9 @@ impl Nftables {
         let family = transaction.family();
         let parts = host.failover.then_some(&self.support.parts);
         let mut chains = (self.ruleset)(host, family, parts);
-        chains.extend(boot_chain());
         let (layout, mut edits) = Layout::from_kernel(held.elements, plans.iter().copied());
+        let in_steps = held.is_absent && edits.len() > STEP;
+        chains.extend(if in_steps { Some(unfinished_chain()) } else { boot_chain() });
         transaction.add_table(LAYOUT, false);
         transaction.add_sets();
         transaction.delete_all_rules();
@@ -162,10 +180,28 @@ impl Nftables {
         }
         transaction.add_chains(chains);
         self.note_withdrawn(&edits);
-        self.write(transaction, &edits)?;
+        if in_steps {
+            self.fill(transaction, &edits)?;
+        } else {
+            self.write(transaction, &edits)?;
+        }
         plans.iter().for_each(|plan| self.unserved.set(plan.address, &plan.service, layout.excess(plan)));
         self.layouts.insert(family, layout);
         Ok(())
+    }
+
+    /// Commits the `first` transaction, and then the edits, in steps.
+    fn fill(&mut self, first: Transaction, edits: &[Edit]) -> Result<(), Error> {
+        let family = first.family();
+        self.write(first, &[])?;
+        for step in edits.chunks(STEP) {
+            self.write(Transaction::new(family, TABLE), step)?;
+            std::thread::yield_now();
+        }
+        let mut last = Transaction::new(family, TABLE);
+        last.delete_chain(&unfinished_chain().name);
+        last.add_chains(boot_chain().into_iter().collect());
+        last.commit(&mut self.netlink)
     }
 
     fn note_withdrawn(&mut self, edits: &[Edit]) {

@@ -10,7 +10,7 @@ use arc_swap::ArcSwap;
 use ipnet::IpNet;
 use portolan_common::model::Protocol;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
-use tokio::net::{TcpListener, UdpSocket};
+use tokio::net::UdpSocket;
 use tokio::task::JoinHandle;
 
 use super::budget::Permit;
@@ -53,7 +53,7 @@ impl Listener {
                 (socket.clone(), runtime.spawn(refusal::serve(socket, target.clone())))
             }
             _ if address.protocol == Protocol::Tcp => {
-                let socket = Arc::new(TcpListener::from_std(bind(address, role, &target.load())?.into())?);
+                let socket = Arc::new(tcp::Listener::from_std(bind(address, role, &target.load())?.into())?);
                 (socket.clone(), runtime.spawn(tcp::serve(socket, target.clone(), shared.clone())))
             }
             _ => {

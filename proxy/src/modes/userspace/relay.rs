@@ -8,6 +8,7 @@ use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -19,6 +20,8 @@ use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 const COPY_SIZE: usize = 16 << 10;
+/// It is held while backends are tried.
+const OPENING_SIZE: usize = 2 << 10;
 const PIPE_SIZE: usize = 256 << 10;
 
 thread_local! {
@@ -27,33 +30,76 @@ thread_local! {
 
 /// Why a direction stopped before the end of its stream.
 enum Broken {
-    Sender,
+    Sender(io::Error),
     Receiver(io::Error),
 }
 
+/// What a client has sent by the time that its connection is accepted.
+pub(super) struct Opening {
+    pub bytes: Vec<u8>,
+    /// How many of them the backend has been sent.
+    pub sent: usize,
+}
+
+impl Opening {
+    /// It does not wait. It fails if the client has reset the connection already.
+    pub fn read(client: &TcpStream) -> io::Result<Self> {
+        let mut buffer = [0; OPENING_SIZE];
+        let length = unless_blocked(io::Read::read(&mut &*SockRef::from(client), &mut buffer))?;
+        Ok(Self { bytes: buffer[..length.unwrap_or(0)].to_vec(), sent: 0 })
+    }
+}
+
 /// `count` is given the bytes from the client and to it, as they pass.
-pub(super) async fn relay(client: &TcpStream, backend: &TcpStream, pipes: &Pipes, count: impl Fn([u64; 2])) {
-    let was_reset = AtomicBool::new(false);
-    let direction =
-        async |from, to, way: [u64; 2]| match pump(from, to, pipes, |length| count(way.map(|it| it * length))).await {
-            // A failed write took the error that the read would have had.
-            Ok(()) if was_reset.load(Ordering::Relaxed) => Err(()),
-            Ok(()) => {
-                let _ = SockRef::from(to).shutdown(Shutdown::Write);
-                Ok(())
-            }
-            Err(Broken::Sender) => Err(()),
-            // What the receiver said before it left is still to be delivered, by the other direction.
-            Err(Broken::Receiver(error)) => {
-                was_reset.fetch_or(error.kind() != ErrorKind::BrokenPipe, Ordering::Relaxed);
-                Ok(())
-            }
-        };
-    let outcome = tokio::try_join!(direction(client, backend, [1, 0]), direction(backend, client, [0, 1]));
-    // A stream that was cut short must not look complete.
-    if outcome.is_err() || was_reset.load(Ordering::Relaxed) {
-        reset_on_close(client);
-        reset_on_close(backend);
+pub(super) async fn relay(
+    client: &TcpStream,
+    backend: &TcpStream,
+    opening: Opening,
+    pipes: &Pipes,
+    count: impl Fn([u64; 2]),
+) {
+    let (was_reset, has_ended) = (AtomicBool::new(false), AtomicBool::new(false));
+    let end = |outcome, to| match outcome {
+        // A failed write took the error that the read would have had.
+        Ok(()) if was_reset.load(Ordering::Relaxed) => Err(to),
+        // The second end is passed on by closing the sockets.
+        Ok(()) if has_ended.swap(true, Ordering::Relaxed) => Ok(()),
+        Ok(()) => {
+            let _ = SockRef::from(to).shutdown(Shutdown::Write);
+            Ok(())
+        }
+        Err(Broken::Sender(error)) => {
+            was_reset.fetch_or(error.kind() != ErrorKind::ConnectionReset, Ordering::Relaxed);
+            Err(to)
+        }
+        // What the receiver said before it left is still to be delivered, by the other direction.
+        Err(Broken::Receiver(error)) => {
+            was_reset.fetch_or(error.kind() != ErrorKind::BrokenPipe, Ordering::Relaxed);
+            Ok(())
+        }
+    };
+    let from_client = async {
+        let Opening { bytes, sent } = opening;
+        if !bytes.is_empty() {
+            count([bytes.len() as u64, 0]);
+        }
+        write_all(backend, bytes.len() - sent, |done| SockRef::from(backend).send(&bytes[sent + done..])).await?;
+        drop(bytes);
+        // Nagle's algorithm never holds back a first write, and switching it off sends what it does hold.
+        let no_delay = Once::new();
+        pump(client, backend, pipes, |length| {
+            no_delay.call_once(|| drop(backend.set_nodelay(true)));
+            count([length, 0]);
+        })
+        .await
+    };
+    let to_client = pump(backend, client, pipes, |length| count([0, length]));
+    let outcome = tokio::try_join!(async { end(from_client.await, backend) }, async { end(to_client.await, client) });
+    // A stream that was cut short must not look complete. A side that has sent a reset itself needs none.
+    match outcome {
+        _ if was_reset.load(Ordering::Relaxed) => [client, backend].into_iter().for_each(reset_on_close),
+        Err(other_side) => reset_on_close(other_side),
+        Ok(_) => {}
     }
 }
 
@@ -66,7 +112,7 @@ pub(super) fn reset_on_close(stream: &TcpStream) {
 async fn pump(from: &TcpStream, to: &TcpStream, pipes: &Pipes, count: impl Fn(u64)) -> Result<(), Broken> {
     let mut streaming = false;
     loop {
-        poll_fn(|context| from.poll_read_ready(context)).await.map_err(|_| Broken::Sender)?;
+        poll_fn(|context| from.poll_read_ready(context)).await.map_err(Broken::Sender)?;
         let moved = match streaming.then(|| pipes.borrow()).flatten() {
             Some(pipe) => splice_some(from, to, pipe, pipes).await?,
             None => copy_some(from, to).await?,
@@ -86,7 +132,7 @@ async fn pump(from: &TcpStream, to: &TcpStream, pipes: &Pipes, count: impl Fn(u6
 /// `None` if there was nothing to read after all.
 async fn copy_some(from: &TcpStream, to: &TcpStream) -> Result<Option<usize>, Broken> {
     let (moved, unsent) = BUFFER.with_borrow_mut(|buffer| {
-        let Some(length) = read(from, buffer).map_err(|_| Broken::Sender)? else { return Ok((None, Vec::new())) };
+        let Some(length) = read(from, buffer).map_err(Broken::Sender)? else { return Ok((None, Vec::new())) };
         let sent = if length == 0 {
             None
         } else {
@@ -115,7 +161,7 @@ async fn splice_some(
     pipes: &Pipes,
 ) -> Result<Option<usize>, Broken> {
     let filled = from.try_io(Interest::READABLE, || splice(from, &pipe.inlet, PIPE_SIZE));
-    let moved = unless_blocked(filled).map_err(|_| Broken::Sender)?;
+    let moved = unless_blocked(filled).map_err(Broken::Sender)?;
     let length = moved.unwrap_or(0);
     write_all(to, length, |done| splice(&pipe.outlet, to, length - done)).await?;
     // Only an empty pipe goes back. On any other path it is closed, with what it holds.

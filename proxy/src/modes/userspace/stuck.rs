@@ -7,11 +7,13 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use nix::sys::socket::getsockopt;
 use nix::{getsockopt_impl, sockopt_impl};
+use socket2::SockRef;
 use tokio::net::TcpStream;
 use tokio::time::sleep;
 
 use super::target::Target;
 use super::workers::Shared;
+use crate::plan::Plan;
 
 const WHILE_LISTED: Duration = Duration::from_secs(5);
 const AFTER_LEAVING: Duration = Duration::from_secs(1);
@@ -46,14 +48,19 @@ impl Info {
 
 /// Returns once the connection is stuck, if ever.
 pub(super) async fn wait(stream: &TcpStream, backend: SocketAddr, target: &ArcSwap<Target>, shared: &Shared) {
-    let (mut pause, mut silent_looks) = (WHILE_LISTED, 0);
-    while silent_looks < LOOKS {
-        sleep(pause).await;
-        let plan = &target.load().plan;
-        let has_left = shared.resets_stuck.load(Relaxed) && plan.failover.is_on && plan.has_lost(backend);
+    sleep(WHILE_LISTED).await;
+    // For a backend that vanishes while it is listed. Most connections have ended by now, and are spared the call.
+    let _ = SockRef::from(stream).set_keepalive(true);
+    let mut silent_looks = 0;
+    loop {
+        let is_lost = |plan: &Plan| plan.failover.is_on && plan.has_lost(backend);
+        let has_left = shared.resets_stuck.load(Relaxed) && is_lost(&target.load().plan);
         let is_silent = has_left && getsockopt(stream, TcpInfo).is_ok_and(|info| info.is_unanswered());
-        pause = if has_left { AFTER_LEAVING } else { WHILE_LISTED };
         silent_looks = if is_silent { silent_looks + 1 } else { 0 };
+        if silent_looks == LOOKS {
+            break;
+        }
+        sleep(if has_left { AFTER_LEAVING } else { WHILE_LISTED }).await;
     }
     shared.resets.fetch_add(1, Relaxed);
 }

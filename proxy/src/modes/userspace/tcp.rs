@@ -1,19 +1,21 @@
 //! Accepts connections, and finds a backend for each.
 
 use std::io;
-use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use portolan_common::model::Protocol;
 use smallvec::SmallVec;
-use socket2::SockRef;
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use socket2::{Domain, SockRef, Socket, Type};
+use tokio::io::Interest;
+use tokio::net::TcpStream;
 
 use super::budget::Permit;
-use super::relay::{relay, reset_on_close};
+use super::relay::{Opening, relay, reset_on_close};
 use super::stuck;
 use super::target::Target;
 use super::workers::Shared;
@@ -25,9 +27,25 @@ const ATTEMPTS: usize = 8;
 /// The wait after `accept` failed for want of memory or descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
-pub(super) async fn serve(listener: Arc<TcpListener>, target: Arc<ArcSwap<Target>>, shared: Arc<Shared>) {
+/// A listening socket. tokio's own type for one cannot be told that its queue is empty, and this one can.
+pub(super) type Listener = TcpStream;
+
+/// An `accept` that finds nobody has made a socket first, so `poll` is the cheaper way to learn that.
+async fn accept(listener: &Listener) -> io::Result<(TcpStream, SocketAddr)> {
+    let accept = || SockRef::from(listener).accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
+    let (client, peer) = listener.async_io(Interest::READABLE, accept).await?;
+    let _ = listener.try_io(Interest::READABLE, || {
+        match poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) {
+            Ok(0) => Err(io::ErrorKind::WouldBlock.into()),
+            _ => Ok(()),
+        }
+    });
+    Ok((TcpStream::from_std(client.into())?, peer.as_socket().ok_or(io::ErrorKind::ConnectionAborted)?))
+}
+
+pub(super) async fn serve(listener: Arc<Listener>, target: Arc<ArcSwap<Target>>, shared: Arc<Shared>) {
     loop {
-        let cause = match listener.accept().await {
+        let cause = match accept(&listener).await {
             Ok((client, peer)) => match shared.budget.connection() {
                 Some(permit) => {
                     tokio::spawn(connection(client, peer.ip(), target.clone(), shared.clone(), permit));
@@ -58,15 +76,15 @@ async fn connection(
     shared: Arc<Shared>,
     _permit: Permit,
 ) {
-    let has_spoken = SockRef::from(&client).peek(&mut [MaybeUninit::uninit()]).is_ok_and(|length| length > 0);
-    let Some((stream, backend)) = dial(&target, peer, has_spoken, &shared).await else {
+    let Ok(mut opening) = Opening::read(&client) else { return };
+    let Some((stream, backend)) = dial(&target, peer, &mut opening, &shared).await else {
         return reset_on_close(&client);
     };
     let frontend = target.load().frontend.address;
     let count = |bytes| shared.relayed.count(frontend, backend, Traffic::bytes(bytes));
     tokio::select! {
         biased;
-        () = relay(&client, &stream, &shared.pipes, count) => {}
+        () = relay(&client, &stream, opening, &shared.pipes, count) => {}
         () = stuck::wait(&stream, backend, &target, &shared) => [&client, &stream].into_iter().for_each(reset_on_close),
     }
 }
@@ -75,7 +93,7 @@ async fn connection(
 async fn dial(
     current: &ArcSwap<Target>,
     client: IpAddr,
-    has_spoken: bool,
+    opening: &mut Opening,
     shared: &Shared,
 ) -> Option<(TcpStream, SocketAddr)> {
     let (mut first, mut failed) = (None, SmallVec::<[SocketAddr; 1]>::new());
@@ -92,7 +110,7 @@ async fn dial(
         let again = has_changed.then(|| backends[first % backends.len()].socket());
         let backend = in_turn.find(|backend| !failed.contains(backend)).or(again)?;
         shared.relayed.count(target.frontend.address, backend, Traffic::CONNECTION);
-        match connect(plan, backend, has_spoken, shared).await {
+        match connect(plan, backend, opening, shared).await {
             Ok(stream) => {
                 if !failed.is_empty() {
                     shared.affinity.moved(plan, client, backend);
@@ -111,21 +129,40 @@ async fn dial(
     None
 }
 
-async fn connect(plan: &Plan, backend: SocketAddr, has_spoken: bool, shared: &Shared) -> io::Result<TcpStream> {
+async fn connect(plan: &Plan, backend: SocketAddr, opening: &mut Opening, shared: &Shared) -> io::Result<TcpStream> {
     shared.refuse_loop(Address { ip: backend.ip(), protocol: Protocol::Tcp, port: backend.port() })?;
-    let socket = if backend.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_nodelay(true)?;
-    socket.set_keepalive(true)?;
-    if has_spoken {
+    let socket = Socket::new(Domain::for_address(backend), Type::STREAM.nonblocking(), None)?;
+    if !opening.bytes.is_empty() {
         // The client's bytes can then carry the last step of the handshake, which saves a packet.
-        SockRef::from(&socket).set_tcp_quickack(false)?;
+        socket.set_tcp_quickack(false)?;
     }
     // Backends see every connection come from the node, so no policy can tell one client from another.
     shared.count(plan, backend, |counts| &mut counts.known_tries);
-    let outcome = tokio::time::timeout(shared.connect_timeout, socket.connect(backend)).await?;
+    let outcome = tokio::time::timeout(shared.connect_timeout, handshake(socket, backend, opening)).await?;
     match &outcome {
         Ok(_) => shared.count(plan, backend, |counts| &mut counts.answers),
         Err(_) => shared.count(plan, backend, |counts| &mut counts.refusals),
     }
     outcome
+}
+
+/// A socket takes no bytes until it is connected, so sending the opening also tells how the handshake went. After an
+/// error, none of it has left.
+async fn handshake(socket: Socket, backend: SocketAddr, opening: &mut Opening) -> io::Result<TcpStream> {
+    match socket.connect(&backend.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
+        _ => {}
+    }
+    let stream = TcpStream::from_std(socket.into())?;
+    if opening.bytes.is_empty() {
+        stream.writable().await?;
+        return stream.take_error()?.map_or(Ok(stream), Err);
+    }
+    let send = || SockRef::from(&stream).send(&opening.bytes);
+    opening.sent = match send() {
+        // Only a backend on this node has answered by now.
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => stream.async_io(Interest::WRITABLE, send).await?,
+        sent => sent?,
+    };
+    Ok(stream)
 }

@@ -49,8 +49,9 @@ impl Metrics {
         let Published { readiness, config_file, proxy, .. } = &self.published;
         let config_file = config_file.get();
         let mode = proxy.read(|proxy| proxy.mode).map(|mode| mode.to_string()).unwrap_or_default();
-        let build = labels([("version", &env!("CARGO_PKG_VERSION")), ("mode", &mode)]);
-        page.gauge("portolan_build_info", "The version, and the proxy's mode", [(build, 1.0)])?;
+        let build =
+            labels([("version", &env!("CARGO_PKG_VERSION")), ("commit", &crate::process::COMMIT), ("mode", &mode)]);
+        page.gauge("portolan_build_info", "The version and commit, and the proxy's mode", [(build, 1.0)])?;
         page.flag("portolan_ready", "Whether /readyz succeeds", readiness.is_ready())?;
         page.flag(
             "portolan_config_valid",
