@@ -4,12 +4,9 @@
 //! CPU's caches, and were the largest cost of a DNS answer outside the kernel.
 
 use std::hash::BuildHasher;
-use std::hint::black_box;
-use std::ops::BitXor;
 use std::sync::Arc;
 
 use foldhash::fast::RandomState;
-use smallvec::SmallVec;
 
 use crate::model::{Service, ServiceKey};
 
@@ -49,30 +46,10 @@ impl ServiceTable {
     }
 
     pub fn get(&self, key: &[u8]) -> Option<&Arc<Service>> {
-        let hash = self.hash(key);
+        let hash = self.hasher.hash_one(key);
         let (branch, bucket) = place(hash);
         let mut records = self.branches[branch][bucket].iter();
         records.find(|(its, service)| *its == hash && service.spec.key.as_bytes() == key).map(|(_, service)| service)
-    }
-
-    /// Brings the records of these keys into the CPU's caches. It waits for the memory of all of them at once, where
-    /// look-ups with other work between them would wait for one step after another.
-    pub fn prefetch(&self, hashes: &[u64]) {
-        let bucket = |hash: &u64| {
-            let (branch, bucket) = place(*hash);
-            &self.branches[branch][bucket]
-        };
-        let found = |hash: &u64| bucket(hash).iter().find(|(its, _)| its == hash).map(|(_, service)| service);
-        // A pass for each step, since a branch on memory that has not arrived would hold up the loads behind it.
-        black_box(hashes.iter().filter_map(|hash| Some(bucket(hash).last()?.0)).fold(0, BitXor::bitxor));
-        let mut services = SmallVec::<[_; 32]>::new();
-        services.extend(hashes.iter().filter_map(found));
-        black_box(services.iter().map(|it| it.spec.cluster_ips().len()).sum::<usize>());
-        black_box(services.iter().map(|it| it.spec.key.as_bytes()[0]).fold(0, BitXor::bitxor));
-    }
-
-    pub fn hash(&self, key: &[u8]) -> u64 {
-        self.hasher.hash_one(key)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Service>> {
@@ -82,7 +59,7 @@ impl ServiceTable {
 
     /// `None` removes the record.
     pub fn set(&mut self, key: &ServiceKey, service: Option<Arc<Service>>) {
-        let hash = self.hash(key.as_bytes());
+        let hash = self.hasher.hash_one(key.as_bytes());
         let (branch, bucket) = place(hash);
         let bucket = &mut Arc::make_mut(&mut Arc::make_mut(&mut self.branches)[branch])[bucket];
         let others = bucket.iter().filter(|(its, other)| *its != hash || other.spec.key != *key).cloned();

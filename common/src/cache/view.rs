@@ -7,7 +7,6 @@ use std::sync::Arc;
 use foldhash::fast::RandomState;
 use ipnet::IpNet;
 use rpds::HashTrieMapSync;
-use smallvec::SmallVec;
 
 use super::dns_service::{Labelled, USUAL_NAMES};
 use super::runs::Runs;
@@ -109,12 +108,6 @@ impl View {
     /// Looks a Service up by the lower-case labels of a query, without allocating.
     pub fn service_named(&self, namespace: &[u8], name: &[u8]) -> Option<&Arc<Service>> {
         ServiceKey::with_bytes(namespace, name, |key| self.services.get(key))?
-    }
-
-    /// Makes [`Self::service_named`] quicker for these namespaces and names, which are about to be looked up.
-    pub fn prefetch<'a>(&self, names: impl Iterator<Item = (&'a [u8], &'a [u8])>) {
-        let hash = |(namespace, name)| ServiceKey::with_bytes(namespace, name, |key| self.services.hash(key));
-        self.services.prefetch(&names.filter_map(hash).collect::<SmallVec<[_; 32]>>());
     }
 
     /// The DNS Service: the `configured` one, or else the one with a usual name, or else the one with the usual label.

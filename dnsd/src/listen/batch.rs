@@ -150,10 +150,6 @@ impl Batch {
         Ok(count)
     }
 
-    pub fn query(&self, index: usize) -> &[u8] {
-        &self.queries[index * QUERY_ROOM..][..QUERY_ROOM.min(self.headers[index].msg_len as usize)]
-    }
-
     /// Lends a received datagram and room for its reply. `answer` gives the length of that, if it wrote one.
     pub fn answer(&mut self, index: usize, answer: impl FnOnce(&[u8], &Envelope, &mut [u8]) -> Option<usize>) {
         let query = &self.queries[index * QUERY_ROOM..][..QUERY_ROOM.min(self.headers[index].msg_len as usize)];

@@ -16,7 +16,7 @@ use crate::access::Client;
 use crate::answer::{Need, Step, Waited};
 use crate::engine::Engine;
 use crate::liveness::{Liveness, Pulse};
-use crate::wire::{HEADER_LEN, Shuffler};
+use crate::wire::Shuffler;
 use crate::{Audience, Transport};
 
 /// While queries flow, a thread waits in the read itself and saves a call. After this long without one, it waits in
@@ -24,7 +24,6 @@ use crate::{Audience, Transport};
 const READ_TIMEOUT: Duration = Duration::from_millis(10);
 /// The kernel doubles this, which makes room for a burst of about 2,500 queries.
 const SOCKET_BUFFER: usize = 1 << 20;
-const WORTH_PREFETCHING: usize = 4;
 
 /// A thread that serves one socket. When this is dropped, the thread answers what it has read, and ends.
 pub struct Listener {
@@ -101,9 +100,6 @@ impl Worker {
             let (settings, view) = (self.engine.settings.load(), self.engine.view.load());
             let beside = self.engine.beside.load();
             let context = self.engine.context((&settings, &view, &beside), counters, now);
-            if count >= WORTH_PREFETCHING {
-                view.prefetch((0..count).filter_map(|index| likely_service(batch.query(index))));
-            }
             for index in 0..count {
                 batch.answer(index, |packet, envelope, out| {
                     let client =
@@ -142,17 +138,6 @@ impl Worker {
             }
         });
     }
-}
-
-/// The namespace and name of the Service that a query is for, or that its client will ask for next. It is only a guess.
-fn likely_service(query: &[u8]) -> Option<(&[u8], &[u8])> {
-    let mut rest = query.get(HEADER_LEN..)?;
-    let mut label = || {
-        let length = *rest.split_off_first()?;
-        rest.split_off(..usize::from(length))
-    };
-    let name = label()?;
-    Some((label()?, name))
 }
 
 fn is_passing(error: &io::Error) -> bool {
