@@ -35,3 +35,16 @@ jobs:
       - uses: taiki-e/install-action@nextest
       - run: apt-get -qq update && apt-get -qq install kmod
       - run: .ci/run
+
+  # A job of its own, because the release build would take the other one past its 40 minutes.
+  image-size:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    container:
+      image: rust:1.95-bookworm
+      options: --privileged
+    steps:
+      - uses: actions/checkout@v4
+      - uses: taiki-e/install-action@cargo-deny
+      - run: apt-get -qq update && apt-get -qq install --no-install-recommends buildah
+      - run: deploy/release --check
