@@ -89,7 +89,7 @@ spec:
         app.kubernetes.io/name: portolan
       annotations:
         kubectl.kubernetes.io/default-container: portolan
-        portolan/restart-keys: ea25295fbfd11782
+        portolan/restart-keys: 69f10ac19682917c
     spec:
       serviceAccountName: portolan
       priorityClassName: system-node-critical

@@ -137,6 +137,8 @@ fn doctor_finds_nothing_on_a_healthy_node_and_then_names_policies_and_a_loop() {
         let policy = ["network-policies", "shop/dns-only", "{ipBlock: {cidr: \"10.96.0.10/32\"}}"];
         let mut looping = config("nftables");
         looping["dns"] = json!({"upstreams": [Addresses::CLUSTER_DNS.v4]});
+        // Otherwise the edit is refused, if the daemon has had the time to save its last good settings.
+        looping["checkEdits"] = false.into();
         daemon.set_config(looping);
         daemon.restart();
         let (healthy, findings) = doctor(&scene.node, &[]);

@@ -1,11 +1,17 @@
 //! What a start costs the API server: one connection, compressed lists, and after a restart only the changes.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 use std::path::PathBuf;
 
+use portolan_common::cache::{Event, Index, SavedList};
+use portolan_common::model::Kind;
+use portolan_common::source::{Api, Manifest, Source};
 use portolan_lab::{Addresses, Cluster, Lab, Portolan, Protocol, Service, json, sealed, wait_until};
+use tokio::sync::mpsc;
 
-use crate::scene::{Scene, WEB, config, service};
+use crate::scene::{Scene, WEB, config, service, web};
 
 /// With fewer slices, a daemon that has missed a change lists them.
 const SLICES: u16 = 1000;
@@ -148,5 +154,56 @@ fn a_file_from_before_the_servers_memory_or_after_its_backup_is_replaced_by_a_li
         daemon.restart();
         daemon.wait_for_log("the resource version of endpointslices went backwards");
         scene.wait_for_backends((WEB.v4, 80), &["b"]);
+    });
+}
+
+/// Stands for an API server whose etcd is at version 200, and whose cache at `cached`. It throttles every watch.
+fn serve_lists(listener: TcpListener, cached: u64) {
+    for mut client in listener.incoming().flatten().take(1000) {
+        let head: String =
+            BufReader::new(&client).lines().map_while(Result::ok).take_while(|it| !it.is_empty()).collect();
+        let version = if head.contains("resourceVersion=0") { cached } else { 200 };
+        let list = json!({"metadata": {"resourceVersion": version.to_string()}, "items": []});
+        let status = if head.contains("watch=true") { "429 Too Many Requests" } else { "200 OK" };
+        let _ = write!(client, "HTTP/1.1 {status}\r\nconnection: close\r\n\r\n{list}");
+    }
+}
+
+#[test]
+fn a_saved_list_is_dropped_if_the_servers_cache_is_older_or_its_watches_are_throttled() {
+    sealed(|lab| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let object = Manifest::parse(&web().json().to_string(), "node1").unwrap().objects.remove(0);
+        // The saved list is at version 100.
+        for (cached, saved, is_kept) in [(100, 1, true), (90, 1, false), (150, SLICES, false)] {
+            let (listener, kubeconfig) = (TcpListener::bind("127.0.0.1:0").unwrap(), lab.folder().join("kubeconfig"));
+            let cluster =
+                json!({"name": "a", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}});
+            let context = json!({"name": "a", "context": {"cluster": "a"}});
+            fs::write(
+                &kubeconfig,
+                json!({"current-context": "a", "contexts": [context], "clusters": [cluster]}).to_string(),
+            )
+            .unwrap();
+            std::thread::spawn(move || serve_lists(listener, cached));
+            let list = SavedList { kind: Kind::Service, version: 100, objects: vec![object.clone(); saved.into()] };
+            let has_web = runtime.block_on(async {
+                let source = Source::Api(Api::new(Some(&kubeconfig), &[], "node1").await.unwrap().into());
+                let ((feed, mut events), (_asking, requests)) =
+                    (mpsc::channel::<Vec<Event>>(16), mpsc::unbounded_channel());
+                let mut index = Index::default();
+                let listed = async {
+                    while index.unlisted().any(|kind| kind == Kind::Service) {
+                        events.recv().await.unwrap().into_iter().for_each(|event| index.handle(event));
+                    }
+                };
+                tokio::select! {
+                    () = source.resume(vec![list], feed, requests) => panic!("the source has ended"),
+                    listed = tokio::time::timeout(portolan_lab::PATIENCE, listed) => listed.unwrap(),
+                }
+                index.body(&object.id).is_some()
+            });
+            assert_eq!(has_web, is_kept, "with the cache at {cached}");
+        }
     });
 }

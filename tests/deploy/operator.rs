@@ -20,10 +20,13 @@ impl Operator {
     pub fn new(lab: &Lab, cluster: &Cluster) -> Self {
         let home = lab.folder().join("operator");
         fs::create_dir(&home).unwrap();
-        fs::create_dir(home.join("deploy")).unwrap();
-        for entry in fs::read_dir(source("deploy")).unwrap().map(Result::unwrap) {
-            let package = released_file(".tgz").filter(|_| entry.file_name() == "chart");
-            symlink(package.unwrap_or(entry.path()), home.join("deploy").join(entry.file_name())).unwrap();
+        match released_file(".tgz") {
+            Some(package) => {
+                let replace = "cp -r \"$0\" deploy && rm -r deploy/chart && cp \"$1\" deploy/chart";
+                outcome(Command::new("sh").args(["-c", replace]).args([source("deploy"), package]).current_dir(&home))
+                    .unwrap();
+            }
+            None => symlink(source("deploy"), home.join("deploy")).unwrap(),
         }
         let variables = [
             ("PATH", path()),

@@ -24,6 +24,7 @@ const DECODER: u64 = fingerprint(&[
     include_bytes!("../source/decode/mod.rs"),
     include_bytes!("../source/decode/service.rs"),
     include_bytes!("../source/decode/slice.rs"),
+    include_bytes!("../source/protobuf.rs"),
     include_bytes!("objects.rs"),
 ]);
 

@@ -20,10 +20,12 @@ use crate::daemon::state::{StateFileState, unix_time};
 const WAIT_FOR_LIVE: Duration = Duration::from_secs(2);
 /// The same while a predecessor serves the node, so that nothing is lost by waiting.
 const SUCCESSORS_WAIT_FOR_LIVE: Duration = Duration::from_secs(8);
+/// How much longer a server gets that has answered, and has only to confirm a resumed watch.
+const WAIT_FOR_BOOKMARK: Duration = Duration::from_secs(2);
 /// For the predecessor to save the file. Without that, the watches resume from its last save.
 const PREDECESSORS_SAVE: Duration = Duration::from_secs(3);
 /// A disk that takes longer to give the lists must not keep the daemon from the API server.
-const LISTS_READ: Duration = Duration::from_secs(1);
+const LISTS_READ: Duration = Duration::from_secs(3);
 const READ_RETRY: Duration = Duration::from_secs(1);
 
 pub async fn start(file: Arc<StateFile>, saved_lists: oneshot::Sender<Vec<SavedList>>) -> anyhow::Result<()> {
@@ -39,7 +41,7 @@ pub async fn start(file: Arc<StateFile>, saved_lists: oneshot::Sender<Vec<SavedL
     tokio::join!(resume, restore_if_late(&file, patience)).1
 }
 
-/// What is wrong with the file, [`restore_if_late`] reports.
+/// A file that is damaged or cannot be read is for [`restore_if_late`] to report.
 async fn lists(file: &Arc<StateFile>, has_predecessor: bool) -> Option<Vec<SavedList>> {
     if has_predecessor {
         let state_dir = file.handles.state_dir.clone();
@@ -52,7 +54,15 @@ async fn lists(file: &Arc<StateFile>, has_predecessor: bool) -> Option<Vec<Saved
         let max_age = file.handles.config.max_age.0;
         state_file::load_lists(&file.path, &file.identity(), unix_time(), max_age, file.keeps_pod_names())
     };
-    timeout(LISTS_READ, spawn_blocking(load)).await.ok()?.ok()?.ok()?
+    let cause = match timeout(LISTS_READ, spawn_blocking(load)).await {
+        Ok(Ok(Ok(Some(lists)))) => return Some(lists),
+        Ok(Ok(Ok(None))) => "it has no lists that this release and its settings read in the same way",
+        Ok(Ok(Err(StateError::TooOld(_)))) => "it is too old for that",
+        Err(_) => "reading it takes too long",
+        Ok(_) => return None,
+    };
+    tracing::info!("no watch resumes from the state file: {cause}");
+    None
 }
 
 /// Learns the API servers from the state file at once, and serves its view if no live one comes in time.
@@ -63,7 +73,10 @@ async fn restore_if_late(file: &Arc<StateFile>, patience: Duration) -> anyhow::R
     if let (Source::Api(api), false) = (&**source, cache.read(|cache| cache.live)) {
         api.learn_servers(&header.api_servers);
     }
-    if timeout_at(deadline, cache.wait_for(|cache| cache.live)).await.is_err()
+    let is_late = async |deadline| timeout_at(deadline, cache.wait_for(|cache| cache.live)).await.is_err();
+    let is_resuming = || matches!(&**source, Source::Api(api) if api.has_begun_to_resume());
+    if is_late(deadline).await
+        && (!is_resuming() || is_late(deadline + WAIT_FOR_BOOKMARK).await)
         && let Some((header, view)) = read(file, state_file::load_as).await?
     {
         reconciler.restore(view, header.current_at);

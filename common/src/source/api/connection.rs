@@ -50,7 +50,8 @@ pub(super) fn client(config: &kube::Config, proxy: Option<&Intercept>, http: Htt
         None => plain(),
     };
     let transport = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
-        .pool_timer(TokioTimer::new())
+        // The pool takes a shared connection for idle while only watches use it, and would open a second one.
+        .pool_idle_timeout(None)
         .timer(TokioTimer::new())
         .http2_keep_alive_interval(PING_WHEN_IDLE)
         .http2_keep_alive_timeout(PING_TIMEOUT)

@@ -23,6 +23,7 @@ mod watch;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use kube::config::{KubeConfigOptions, Kubeconfig};
@@ -92,6 +93,7 @@ pub struct Api {
     servers: Servers,
     node_name: String,
     keeps_pod_names: bool,
+    is_resuming: AtomicBool,
     watches: Mutex<BTreeMap<Kind, WatchHealth>>,
 }
 
@@ -133,6 +135,7 @@ impl Api {
             servers: Servers::new(config, proxies, urls)?,
             node_name: node_name.to_owned(),
             keeps_pod_names: false,
+            is_resuming: AtomicBool::default(),
             watches: Mutex::default(),
         })
     }
@@ -144,6 +147,11 @@ impl Api {
 
     pub fn keeps_pod_names(&self) -> bool {
         self.keeps_pod_names
+    }
+
+    /// Whether a server has answered the first step of resuming a watch. The rest can take seconds even so.
+    pub fn has_begun_to_resume(&self) -> bool {
+        self.is_resuming.load(Relaxed)
     }
 
     /// Adds the API servers' own addresses to those that are tried, in place of the ones learned before.

@@ -37,9 +37,11 @@ impl Api {
         let discovery = &Discovery::new(self);
         let read = |kind| async move {
             let listed = match discovery.locate(kind).await {
-                Ok(Some(path)) => {
-                    self.list(&path, |json| policy::decode(kind, json).policy).await.map_err(|error| error.to_string())
-                }
+                Ok(Some(path)) => match self.list(&path, |json| policy::decode(kind, json).policy).await {
+                    // Discovery still names a kind for a moment after its CRD has gone.
+                    Err(ApiError::Status { code: 404, .. }) => Ok(Vec::new()),
+                    listed => listed.map_err(|error| error.to_string()),
+                },
                 absent => absent.map(|_| Vec::new()),
             };
             (kind, Known { fault: listed.as_ref().err().cloned(), policies: listed.ok().map(by_name) })

@@ -3,7 +3,10 @@
 //! A watch does not say when it has sent the last of the past changes. Until that is proved, the list may be older
 //! than the rules in the kernel, and so the store gets nothing.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::{MAX_EVENT, Store, Update, Watcher};
 use crate::source::api::ApiError;
@@ -15,6 +18,9 @@ use crate::source::api::servers::Server;
 const WATCH_SECONDS: u32 = 3;
 /// For a proxy that passes on neither the events nor their end.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// For a kind that does not change, each server's cache hears of etcd's version every 5 s.
+const CACHES_AGREE: Duration = Duration::from_secs(6);
+const CACHE_POLL: Duration = Duration::from_millis(500);
 /// Fewer objects are listed in less time than a bookmark takes, and cost the server little.
 const WORTH_WAITING: usize = 1000;
 
@@ -34,12 +40,16 @@ impl<S: Store> Watcher<'_, S> {
     /// can be called again.
     pub(super) async fn resume(&mut self, server: &Server) -> Result<(), ApiError> {
         let Some(count) = self.unconfirmed.as_ref().map(|it| it.saved.len()) else { return Ok(()) };
-        let target = if self.version.is_some() { self.cached_version(server).await? } else { None };
-        if self.newest < target && count >= WORTH_WAITING {
+        let may_wait = count >= WORTH_WAITING;
+        // A server that throttles only watches would otherwise keep the daemon from ever having a list.
+        let is_hopeless = self.version.is_none() || self.is_starved();
+        let target = if is_hopeless { None } else { self.target(server, may_wait).await? };
+        if self.newest < target && may_wait {
             tokio::time::timeout(PATIENCE, self.catch_up(server, target)).await.unwrap_or(Ok(()))?;
         }
         let has_caught_up = target.is_some() && self.newest >= target;
         let Some(Unconfirmed { saved, since }) = self.unconfirmed.take().filter(|_| has_caught_up) else {
+            tracing::info!("cannot resume the watch of {}: listing them", self.collection.resource);
             self.version = None;
             return Ok(());
         };
@@ -49,6 +59,19 @@ impl<S: Store> Watcher<'_, S> {
         self.store.update(list.into_iter().chain(since).chain(self.newest.map(Update::Reached)).collect()).await;
         self.heard_from(server);
         Ok(())
+    }
+
+    /// The version of the server's cache. `None` if that is older than the saved list, and so can confirm nothing.
+    async fn target(&self, server: &Server, may_wait: bool) -> Result<Option<u64>, ApiError> {
+        let deadline = Instant::now() + if may_wait { CACHES_AGREE } else { Duration::ZERO };
+        loop {
+            let theirs = self.cached_version(server).await?;
+            self.api.is_resuming.store(true, Relaxed);
+            if theirs >= self.newest || Instant::now() >= deadline {
+                return Ok(theirs.filter(|_| theirs >= self.newest));
+            }
+            tokio::time::sleep(CACHE_POLL).await;
+        }
     }
 
     /// Watches until an event or a bookmark has the `target` version or a later one, or until the watch ends.
