@@ -46,7 +46,7 @@ pub fn chains(host: &Host, family: Family, parts: Option<&Parts>) -> Vec<Chain> 
         let translated = Chain::new(format!("{TRANSLATED}{name}"), rules.translated(failover.as_ref()));
         chains.extend([translate.nat(hook, TRANSLATE_PRIORITY), translated.filter(hook, TRANSLATED_PRIORITY)]);
     }
-    chains.push(rules.unserved());
+    chains.extend(rules.unserved());
     for (name, hook) in [("forward", Forward), ("output", LocalOut)] {
         let new = rules.rule().any_bit(Field::CtState, CT_STATE_NEW);
         chains.push(Chain::new(format!("guard_{name}"), [new.jump("unserved")]).filter(hook, 0));
@@ -161,17 +161,15 @@ impl Rules<'_> {
     }
 
     /// It runs after all translation, so that another proxy can serve addresses in the same ranges.
-    fn unserved(&self) -> Chain {
-        let cluster_ip = self.rule().found_in(Set::ClusterIps);
-        let ranges: Vec<_> = self
-            .of_family(&self.host.service_cidrs)
-            .map(|range| self.rule().within(Field::Destination, range))
-            .collect();
+    fn unserved(&self) -> [Chain; 2] {
         // An address that is local has a listener of its own, such as our DNS.
-        let local =
-            ranges.iter().chain([&cluster_ip]).map(|rule| rule.clone().on_this_host(Field::Destination).accept());
-        let local: Vec<_> = local.collect();
-        Chain::new("unserved", local.into_iter().chain(cluster_ip.refuse()).chain(ranges.into_iter().map(Rule::drop)))
+        let local = |rule: Rule| rule.on_this_host(Field::Destination).accept();
+        let port = Chain::new("unserved_port", [local(self.rule())].into_iter().chain(self.rule().refuse()));
+        let ranges = self.of_family(&self.host.service_cidrs).map(|it| self.rule().within(Field::Destination, it));
+        // Every new flow comes by, so the large set is looked up only once.
+        let cluster_ip = self.rule().found_in(Set::ClusterIps).goto(&port.name);
+        let rules = [cluster_ip].into_iter().chain(ranges.flat_map(|rule| [local(rule.clone()), rule.drop()]));
+        [port, Chain::new("unserved", rules)]
     }
 
     /// The mark is cleared first. An outer VXLAN packet inherits it, and would be masqueraded as well.
