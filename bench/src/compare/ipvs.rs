@@ -3,7 +3,7 @@
 
 use std::fs;
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use portolan_lab::{Guest, Host, NodeObject, POD_CIDRS, json, quote, tool};
@@ -11,12 +11,15 @@ use portolan_lab::{Guest, Host, NodeObject, POD_CIDRS, json, quote, tool};
 use super::figures::{Figure, Subject};
 use super::session::Session;
 use super::stack::{BETWEEN_WRITES, update_latency};
+use crate::api::Write;
 use crate::stage::machine::number_after;
-use crate::stage::objects::Side;
+use crate::stage::objects::{Numbered, Side};
 use crate::stage::site;
 
 const MODULES: &str = "/guest/modprobe -a dummy ip_vs ip_vs_rr ip_vs_wrr ip_vs_sh ip_set ip_set_hash_ipport \
     ip_set_hash_ipportip ip_set_hash_ipportnet ip_set_hash_ip ip_set_bitmap_port xt_set nft_compat";
+/// kube-proxy serves before its first sync ends. It then runs `ipset` once for each Service, which is slow in the VM.
+const FIRST_SYNC: Duration = Duration::from_secs(180);
 
 pub fn compare(session: &Session) -> anyhow::Result<()> {
     if !Guest::is_available() {
@@ -67,8 +70,15 @@ fn measure(
         served.with_context(|| guest.run("tail -n 20 /guest/log"))?;
     }
     session.record(Figure::IpvsColdStart, subject, started.elapsed().as_secs_f64())?;
-    let update = update_latency(session, client, BETWEEN_WRITES, session.arguments.updates.min(3))?;
-    session.record(Figure::IpvsUpdate, subject, update)?;
+    if ends_its_first_sync(session, client)? {
+        let update = update_latency(session, client, BETWEEN_WRITES, session.arguments.updates.min(3))?;
+        session.record(Figure::IpvsUpdate, subject, update)?;
+    } else {
+        session.remark(format!(
+            "In IPVS mode, {} followed no write in the {FIRST_SYNC:?} after its start. Fewer --services give a figure.",
+            subject.name()
+        ))?;
+    }
 
     let status = guest.run(&format!("cat /proc/{process}/status; printf 'Open: '; ls /proc/{process}/fd | wc -l"));
     let number = |label| number_after::<f64>(&status, label).with_context(|| format!("no {label} in:\n{status}"));
@@ -76,4 +86,13 @@ fn measure(
     session.record(Figure::IpvsDescriptors, subject, number("Open:")?)?;
     guest.run(&format!("kill -KILL {process}; while [ -e /proc/{process}/fd/0 ]; do sleep 0.1; done"));
     Ok(())
+}
+
+/// Whether the proxy follows a write in time. The slice ends where it began.
+fn ends_its_first_sync(session: &Session, client: &Host) -> anyhow::Result<bool> {
+    let service = Numbered(1);
+    session.api.write(&Write::replace(service.slice(Side::Second)))?;
+    let followed = site::first_packet_within(FIRST_SYNC, client, Instant::now(), service, Side::Second);
+    session.api.write(&Write::replace(service.slice(Side::First)))?;
+    Ok(followed.is_some())
 }

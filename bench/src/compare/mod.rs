@@ -36,9 +36,10 @@ use crate::stage::{self, objects};
 
 const RESULTS: &str = "results.json";
 const COMPILERS: [&str; 2] = ["cc", "musl-gcc"];
-const PEERS: [&str; 9] = [
+const PEERS: [&str; 10] = [
     "kube-apiserver",
     "etcd",
+    "conntrack",
     "kube-proxy",
     "xtables-legacy-multi",
     "coredns",

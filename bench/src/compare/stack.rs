@@ -69,6 +69,7 @@ pub fn compare_connections(session: &Session) -> anyhow::Result<()> {
     for side in [Side::Second, Side::First] {
         stacks.iter().try_for_each(|stack| stack.site.follow(session, service, side).map(drop))?;
     }
+    stacks.iter().try_for_each(|stack| stack.site.wait_for_targets(session))?;
     for _ in 0..arguments.rounds {
         let done = turns::take(session, &mut stacks, |stack, duration| stack.connect(duration))?;
         for (stack, done) in stacks.iter().zip(done) {
@@ -113,7 +114,7 @@ impl<'a> Stack<'a> {
         Ok((stack, took))
     }
 
-    /// Starts the programs, and gives the time until the last Service leads to `side` and resolves.
+    /// Starts the programs, and gives the time until Services work, and the last one leads to `side` and resolves.
     fn run(&mut self, side: Side) -> anyhow::Result<Duration> {
         let (Self { session, site, .. }, last) = (&*self, Numbered(self.session.size() - 1));
         let pair = |mode| -> Vec<Box<dyn DerefMut<Target = Process>>> {
@@ -127,6 +128,10 @@ impl<'a> Stack<'a> {
             Subject::PortolanUserspace => vec![Box::new(session.launch_portolan(site, "userspace")) as _],
             _ => vec![Box::new(session.launch_portolan(site, "auto")) as _],
         };
+        // A proxy may write its rules in several steps and in any order, so one Service alone would tell too little.
+        for service in site::targets(self.session).filter(|service| service.0 != last.0) {
+            self.site.first_packet(started, service, Side::First)?;
+        }
         self.site.first_packet(started, last, side)?;
         self.site.first_answer(started, CLUSTER_DNS, last)
     }
@@ -173,10 +178,14 @@ impl<'a> Stack<'a> {
     /// A restarted API server has no history, so a watch that missed a write must list again.
     fn relist(&self) -> anyhow::Result<()> {
         let (service, before) = (Numbered(self.session.size() / 2), self.site.received()?);
+        let (server, node) = (self.session.lab.gateway(), self.site.node.addresses().v4);
+        let cut = format!("type filter hook output priority 0; ip daddr {node} tcp sport 6443 drop");
+        server.run("nft", &[&format!("add table ip cut {{ chain output {{ {cut}; }}; }}")]);
+        self.session.api.write(&Write::replace(service.slice(Side::Second)))?;
         self.session.cluster.api().restart();
-        for side in [Side::Second, Side::First] {
-            self.site.follow(self.session, service, side)?;
-        }
+        server.run("nft", &["delete table ip cut"]);
+        self.site.first_packet(Instant::now(), service, Side::Second)?;
+        self.site.follow(self.session, service, Side::First)?;
         sleep(self.session.arguments.duration);
         if self.site.received()? - before < before / 4 {
             let name = self.subject.name();

@@ -216,7 +216,9 @@ impl Session<'_> {
 }
 
 async fn patiently<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    let silent = |_| io::Error::new(io::ErrorKind::TimedOut, format!("no reply for {TIMEOUT:?}"));
+    // Much more than the timeout shows that the generator itself stood still.
+    let started = Instant::now();
+    let silent = |_| io::Error::new(io::ErrorKind::TimedOut, format!("no reply for {:.3?}", started.elapsed()));
     tokio::time::timeout(TIMEOUT, work).await.map_err(silent)?
 }
 

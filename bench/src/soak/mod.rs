@@ -40,7 +40,7 @@ pub struct Arguments {
 
 pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
     arguments.daemon.find()?;
-    stage::require(&["kube-apiserver", "etcd", "nft"])?;
+    stage::require(&["kube-apiserver", "etcd", "nft", "conntrack"])?;
     let ending = sealed_until(interrupt::is_requested, |lab| {
         if let Err(error) = run(lab, arguments) {
             eprintln!("{error:#}");

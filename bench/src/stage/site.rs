@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail};
 use hickory_proto::rr::RecordType;
 use portolan_lab::{Addresses, Host, Node, Pod, Process, Service, Wiring};
 
@@ -52,7 +52,11 @@ impl Site {
 
     /// Waits until each Service that [`Self::load`] uses is served.
     pub fn wait_for_targets(&self, stage: &Stage) -> anyhow::Result<()> {
-        targets(stage).try_for_each(|service| self.first_packet(Instant::now(), service, Side::First).map(drop))
+        targets(stage).try_for_each(|service| self.first_packet(Instant::now(), service, Side::First).map(drop))?;
+        // A try from before the rules can leave an entry with no translation. For two minutes, that would fail any
+        // connection which draws the same port.
+        self.node.run("conntrack", &["--flush"]);
+        Ok(())
     }
 
     pub fn first_answer(&self, started: Instant, server: SocketAddr, service: Numbered) -> anyhow::Result<Duration> {
@@ -79,7 +83,9 @@ impl Site {
         let targets: Vec<_> = targets(stage).map(Numbered::frontend).collect();
         let load = Load { targets: &targets, work, parallel, duration, shows_progress: false };
         let run = pinned(stage.cpus.load, || self.client.enter(|| load.run()))??;
-        ensure!(run.failures == 0, "{} of the {} failed: {:?}", run.failures, work.unit(), run.first_failure);
+        if let Some(first) = &run.first_failure {
+            bail!("{} of the {} on {} failed, the first at {first}", run.failures, work.unit(), self.node.name());
+        }
         Ok(run)
     }
 
@@ -92,10 +98,20 @@ impl Site {
 
 /// The time from `started` until a connection to the Service reaches one of its own backends on `side`.
 pub fn first_packet(client: &Host, started: Instant, service: Numbered, side: Side) -> anyhow::Result<Duration> {
+    let took = first_packet_within(LIMIT, client, started, service, side);
+    took.with_context(|| format!("{} reached no right backend in {LIMIT:?}", service.frontend()))
+}
+
+pub fn first_packet_within(
+    limit: Duration,
+    client: &Host,
+    started: Instant,
+    service: Numbered,
+    side: Side,
+) -> Option<Duration> {
     let is_right = |found| service.backends(side).any(|backend| backend == found);
     let attempt = |patience| backend_behind(service.frontend(), patience).is_some_and(is_right);
-    let took = client.enter(|| first_success(started, LIMIT, attempt));
-    took.with_context(|| format!("{} reached no right backend in {LIMIT:?}", service.frontend()))
+    client.enter(|| first_success(started, limit, attempt))
 }
 
 /// The time from just before a write that moves a slice to the first packet that follows it.
