@@ -13,7 +13,7 @@ use super::session::Session;
 use super::{Part, turns};
 use crate::api::Write;
 use crate::proxy::{CONNECTIONS, Work};
-use crate::stage::machine::{descriptors, kernel_mib, peak_mib, resident_mib};
+use crate::stage::machine::{descriptors, kernel_mib, peak_mib, resident_mib, settled_kernel_mib};
 use crate::stage::objects::{Numbered, Side};
 use crate::stage::site::{self, CLUSTER_DNS, Site};
 
@@ -90,7 +90,7 @@ impl<'a> Stack<'a> {
     /// Measures the start, the updates and the memory.
     fn start(session: &'a Session, subject: Subject) -> anyhow::Result<Self> {
         let site = Site::new(session)?;
-        let kernel_before = kernel_mib()?;
+        let kernel_before = settled_kernel_mib()?;
         let (stack, took) = Self::launch(session, site, subject)?;
         session.record(Figure::ColdStart, subject, took.as_secs_f64())?;
         let update = update_latency(session, &stack.site.client, BETWEEN_WRITES, session.arguments.updates)?;

@@ -5,8 +5,10 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 use std::str::FromStr;
+use std::thread::sleep;
+use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::{Pid, gettid};
 use portolan_lab::tool;
@@ -81,6 +83,21 @@ pub fn peak_mib(process: u32) -> anyhow::Result<f64> {
 /// What the kernel has allocated for itself and cannot drop, on the whole machine.
 pub fn kernel_mib() -> anyhow::Result<f64> {
     ["SUnreclaim:", "VmallocUsed:", "Percpu:"].into_iter().map(|field| mib_of("/proc/meminfo", field)).sum()
+}
+
+/// The same once it has stopped falling, since the kernel takes seconds to free an earlier node.
+pub fn settled_kernel_mib() -> anyhow::Result<f64> {
+    const NOISE_MIB: f64 = 0.5;
+    let mut before = kernel_mib()?;
+    for _ in 0..15 {
+        sleep(Duration::from_secs(3));
+        let now = kernel_mib()?;
+        if before - now < NOISE_MIB {
+            return Ok(now);
+        }
+        before = now;
+    }
+    bail!("the kernel's memory keeps falling, so its growth cannot be measured. Is the machine busy with other work?")
 }
 
 fn mib_of(file: &str, field: &str) -> anyhow::Result<f64> {
