@@ -19,14 +19,19 @@ use super::with_causes;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// For reaching a proxy, and for the proxy to reach the server.
 const TUNNEL_TIMEOUT: Duration = Duration::from_secs(10);
-/// With these, a server whose packets stop arriving is given up within 11 s.
+/// A server whose packets stop arriving is given up within this time.
+const NOTICE_LOSS: Duration = Duration::from_secs(11);
+/// The same behind a load balancer, which answers for TCP even when it has lost the server. Only the server answers
+/// HTTP/2's ping.
+const NOTICE_SILENCE: Duration = Duration::from_secs(30);
+const PING_WHEN_IDLE: Duration = Duration::from_secs(3);
+const PING_TIMEOUT: Duration = NOTICE_SILENCE.checked_sub(PING_WHEN_IDLE).unwrap();
+/// TCP counts afresh from a ping that is not acknowledged, so the wait for the ping is part of the time.
+const UNACKNOWLEDGED_TIMEOUT: Duration = NOTICE_LOSS.checked_sub(PING_WHEN_IDLE).unwrap();
+/// For HTTP/1.1, which has no ping.
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(5);
-const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(2);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
 const KEEPALIVE_PROBES: u32 = 3;
-const UNACKNOWLEDGED_TIMEOUT: Duration = Duration::from_secs(11);
-/// A load balancer answers TCP's keepalives even when it has lost the server. Only the server answers HTTP/2's ping.
-const PING_WHEN_IDLE: Duration = Duration::from_secs(15);
-const PING_TIMEOUT: Duration = Duration::from_secs(15);
 /// What the server may send ahead of our reading. A few lists that wait for the reconciler must not stall the others.
 const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = 8 * STREAM_WINDOW;
