@@ -3,6 +3,7 @@
 use std::time::Duration;
 use std::{fmt, fs};
 
+use anyhow::Context;
 use portolan_lab::Host;
 use serde::Serialize;
 use serde_json::Value;
@@ -36,21 +37,30 @@ const GAUGES: [Gauge; 4] = [
 impl Reading {
     pub fn take(node: &Host, daemon: u32, elapsed: Duration) -> anyhow::Result<Self> {
         let entries = node.enter(|| fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count"))?;
-        let ruleset: Value = serde_json::from_str(&node.run("nft", &["--json", "list", "ruleset"]))?;
-        let objects = ruleset["nftables"].as_array().into_iter().flatten();
-        let sets = objects.flat_map(|object| [&object["set"], &object["map"]]);
         Ok(Self {
             seconds: elapsed.as_secs_f64(),
             resident_mib: resident_mib(daemon)?,
             descriptors: descriptors(daemon)?,
             conntrack_entries: entries.trim().parse()?,
-            set_elements: sets.filter_map(|set| set["elem"].as_array()).map(Vec::len).sum::<usize>() as f64,
+            set_elements: set_elements(node)? as f64,
         })
     }
 
     pub fn head() -> String {
         GAUGES.iter().fold("seconds".into(), |line, (name, _)| format!("{line}  {name}"))
     }
+}
+
+/// Those of the proxy's tables. `nft` 1.0.6 can break its JSON off at the DNS table, which holds only a lease.
+fn set_elements(node: &Host) -> anyhow::Result<usize> {
+    let count = |table: &str| {
+        let listed: Value = serde_json::from_str(&node.run("nft", &["--json", "list", table]))
+            .with_context(|| format!("cannot read nft's listing of {table}"))?;
+        let objects = listed["nftables"].as_array().into_iter().flatten();
+        let sets = objects.flat_map(|object| [&object["set"], &object["map"]]);
+        Ok(sets.filter_map(|set| set["elem"].as_array()).map(Vec::len).sum::<usize>())
+    };
+    node.run("nft", &["list", "tables"]).lines().filter(|table| table.ends_with(" portolan")).map(count).sum()
 }
 
 impl fmt::Display for Reading {
