@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use http::Method;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde::Deserialize;
@@ -19,7 +19,10 @@ pub struct Api {
 }
 
 #[derive(Clone)]
-pub struct Client(kube::Client);
+pub struct Client {
+    kube: kube::Client,
+    server: http::Uri,
+}
 
 /// One request that changes something.
 pub struct Write {
@@ -73,9 +76,14 @@ impl Api {
                     let file = Kubeconfig::read_from(path).context("cannot use the kubeconfig")?;
                     Ok(kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?)
                 }
-                None => {
-                    kube::Config::infer().await.context("no cluster found: pass --kubeconfig FILE, or run in a pod")
-                }
+                // kube's error repeats itself, and its last cause says it all.
+                None => kube::Config::infer().await.map_err(|error| {
+                    let error = anyhow::Error::from(error);
+                    anyhow!(
+                        "no cluster found: pass --kubeconfig FILE, or run in a pod. $KUBECONFIG or ~/.kube/config: {}",
+                        error.root_cause()
+                    )
+                }),
             }
         })
     }
@@ -87,8 +95,11 @@ impl Api {
 
     fn new(config: impl Future<Output = anyhow::Result<kube::Config>>) -> anyhow::Result<Self> {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let client = runtime.block_on(async { anyhow::Ok(config.await?.try_into()?) })?;
-        Ok(Self { client: Client(client), runtime })
+        let client = runtime.block_on(async {
+            let config = config.await?;
+            anyhow::Ok(Client { server: config.cluster_url.clone(), kube: config.try_into()? })
+        })?;
+        Ok(Self { client, runtime })
     }
 
     pub fn write(&self, write: &Write) -> anyhow::Result<Value> {
@@ -131,7 +142,9 @@ impl Client {
     async fn request(&self, method: &Method, path: &str, body: Vec<u8>) -> anyhow::Result<Vec<u8>> {
         let request = http::Request::builder().method(method).uri(path).header("content-type", "application/json");
         let exchange = async {
-            let (head, body) = self.0.send(request.body(body.into())?).await?.into_parts();
+            let unreached =
+                |error| anyhow!("cannot reach {}: {}", self.server, anyhow::Error::from(error).root_cause());
+            let (head, body) = self.kube.send(request.body(body.into())?).await.map_err(unreached)?.into_parts();
             let bytes = Vec::from(body.collect_bytes().await?);
             if !head.status.is_success() {
                 let status: Value = serde_json::from_slice(&bytes).unwrap_or_default();
@@ -141,7 +154,7 @@ impl Client {
         };
         let outcome = tokio::time::timeout(DEADLINE, exchange).await;
         outcome
-            .unwrap_or_else(|_| Err(anyhow::anyhow!("no answer for {DEADLINE:?}")))
+            .unwrap_or_else(|_| Err(anyhow!("no answer for {DEADLINE:?}")))
             .with_context(|| format!("{method} {path}"))
     }
 }

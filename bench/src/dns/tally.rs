@@ -129,10 +129,11 @@ impl fmt::Display for Run {
             writeln!(f, "Wrong: {example}")?;
         }
         if self.generator_was_the_limit {
-            writeln!(
-                f,
-                "The load generator was the limit, so the server may do more. Give it more --threads and CPUs."
-            )?;
+            let effect = match self.planned_rate {
+                Some(_) => "sent over 1% of the queries late, and the latencies include that",
+                None => "was the limit, so the server may do more",
+            };
+            writeln!(f, "The load generator {effect}. Give it more --threads, and CPUs that nothing else uses.")?;
         }
         Ok(())
     }

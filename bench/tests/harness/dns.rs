@@ -86,3 +86,26 @@ fn an_interrupted_run_reports_what_it_has() {
         assert!(run.log().contains("wrong          0") && run.log().contains("partial"), "{}", run.log());
     });
 }
+
+#[test]
+fn a_cluster_that_is_missing_or_down_is_named_with_one_cause() {
+    sealed(|lab| {
+        let (host, kubeconfig) = (lab.gateway(), lab.gateway().path("kubeconfig"));
+        let errors = || {
+            let mut command = host.command(BENCH);
+            command.args(["dns", "--server", "shop/web"]).env("KUBECONFIG", &kubeconfig);
+            String::from_utf8(command.env_remove("KUBERNETES_SERVICE_HOST").output().unwrap().stderr).unwrap()
+        };
+        let missing = errors();
+        assert!(missing.contains("no cluster found") && missing.matches("No such file").count() == 1, "{missing}");
+
+        let down = json!({
+            "clusters": [{"name": "lab", "cluster": {"server": "http://127.0.0.1:1"}}],
+            "contexts": [{"name": "lab", "context": {"cluster": "lab"}}],
+            "current-context": "lab",
+        });
+        fs::write(&kubeconfig, down.to_string()).unwrap();
+        let refused = errors();
+        assert!(refused.contains("cannot reach http://127.0.0.1:1/: Connection refused"), "{refused}");
+    });
+}
