@@ -10,15 +10,15 @@ use std::time::{Duration, Instant};
 
 use portolan_lab::dns::{self, RecordType};
 use portolan_lab::{
-    Addresses, Arrivals, Cluster, Endpoint, Lab, Outcome, Pod, Portolan, Probe, Protocol, Service, json, sealed,
-    wait_for, wait_until,
+    Addresses, Arrivals, BlackHole, Cluster, Endpoint, Lab, Outcome, Pod, Portolan, Probe, Protocol, Service, json,
+    sealed, wait_for, wait_until,
 };
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 use serde_json::Value;
 
-use crate::scene::{BlackHole, POD_PORT, Scene, config, syn_is_answered};
+use crate::scene::{POD_PORT, Scene, config, syn_is_answered};
 
 /// The first few always exist. The others come and go, each time with a new name and address.
 const LASTING: u16 = 4;

@@ -1,11 +1,13 @@
 //! `explain`, given an address or a DNS name.
 
 use portolan_lab::dns::{self, RecordType};
-use portolan_lab::{Addresses, Cluster, EndpointSlice, Family, Portolan, Protocol, Service, json, sealed, wait_until};
+use portolan_lab::{
+    Addresses, BlackHole, Cluster, EndpointSlice, Family, Portolan, Protocol, Service, json, sealed, wait_until,
+};
 use serde_json::Value;
 
 use crate::BINARY;
-use crate::scene::{BlackHole, POD_PORT, Scene, WEB, config, expect_printed, web};
+use crate::scene::{POD_PORT, Scene, WEB, config, expect_printed, web};
 
 #[test]
 fn one_command_says_what_an_address_in_an_error_message_is() {

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use portolan_lab::{Addresses, Cluster, Endpoint, Firewalld, Outcome, Protocol, sealed};
+use portolan_lab::{Addresses, BlackHole, Cluster, Endpoint, Firewalld, Outcome, Protocol, sealed};
 
-use crate::scene::{BlackHole, POD_PORT, Scene, WEB, service, web};
+use crate::scene::{POD_PORT, Scene, WEB, service, web};
 
 #[test]
 fn the_saved_ruleset_loads_and_its_old_backends_give_way_to_the_state_file() {

@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use portolan_lab::{Addresses, Cluster, Endpoint, Probe, Protocol, sealed, wait_until};
+use portolan_lab::{Addresses, BlackHole, Cluster, Endpoint, Probe, Protocol, sealed, wait_until};
 use serde_json::Value;
 
-use crate::scene::{BlackHole, POD_PORT, Scene, WEB, config, service};
+use crate::scene::{POD_PORT, Scene, WEB, config, service};
 
 #[test]
 fn a_start_with_no_api_server_serves_the_state_file_and_never_rolls_the_kernel_back() {

@@ -8,9 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use portolan_lab::dns::{self, RecordType};
-use portolan_lab::{Addresses, Cluster, Lab, Protocol, json, sealed, wait_until, wait_within};
+use portolan_lab::{Addresses, BlackHole, Cluster, Lab, Protocol, json, sealed, wait_until, wait_within};
 
-use crate::scene::{BlackHole, Scene, WEB, config, service, web};
+use crate::scene::{Scene, WEB, config, service, web};
 
 const GONE: Addresses = Addresses::cluster_ip(81);
 

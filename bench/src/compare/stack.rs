@@ -5,7 +5,7 @@ use std::ops::DerefMut;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use portolan_lab::{CoreDns, Host, KubeProxyMode, Process};
+use portolan_lab::{BlackHole, CoreDns, Host, KubeProxyMode, Process};
 
 use super::figures::{Figure, Subject};
 use super::results::Spread;
@@ -178,12 +178,10 @@ impl<'a> Stack<'a> {
     /// A restarted API server has no history, so a watch that missed a write must list again.
     fn relist(&self) -> anyhow::Result<()> {
         let (service, before) = (Numbered(self.session.size() / 2), self.site.received()?);
-        let (server, node) = (self.session.lab.gateway(), self.site.node.addresses().v4);
-        let cut = format!("type filter hook output priority 0; ip daddr {node} tcp sport 6443 drop");
-        server.run("nft", &[&format!("add table ip cut {{ chain output {{ {cut}; }}; }}")]);
+        let hole = BlackHole::new(self.session.lab, &self.site.node, true);
         self.session.api.write(&Write::replace(service.slice(Side::Second)))?;
         self.session.cluster.api().restart();
-        server.run("nft", &["delete table ip cut"]);
+        drop(hole);
         self.site.first_packet(Instant::now(), service, Side::Second)?;
         self.site.follow(self.session, service, Side::First)?;
         sleep(self.session.arguments.duration);
