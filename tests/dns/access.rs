@@ -14,7 +14,7 @@ fn stranger(lab: &Lab, scene: &Scene) -> Host {
     let link = link.split_whitespace().skip_while(|word| *word != "dev").nth(1).unwrap();
     for family in Family::BOTH {
         let (public, node) = (Addresses::external(99).get(family), scene.node.address(family));
-        host.ip(&format!("address add {public} dev {link}"));
+        host.add_address(public, link);
         for server in [node, DNS.get(family)] {
             let via = if server == node { String::new() } else { format!("via {node}") };
             host.ip(&format!("route add {server} {via} dev {link} src {public}"));

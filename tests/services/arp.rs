@@ -44,7 +44,7 @@ pub fn service_addresses_are_not_announced(scene: &Scene) {
     // This test would have noticed: here is a machine that does claim them.
     client.ip(&routes("delete"));
     let speaker = scene.lab.add_outsider("speaker", &scene.node);
-    speaker.ip(&targets.iter().map(|target| format!("address add {} dev eth0\n", target.ip())).collect::<String>());
+    targets.iter().for_each(|target| speaker.add_address(target.ip(), "eth0"));
     wait_until("the speaker to be heard", || !ask().is_empty() && claimed().len() == targets.len());
 }
 

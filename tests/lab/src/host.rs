@@ -161,6 +161,13 @@ impl Host {
         self.expect_success(&format!("ip -batch of\n{lines}\n"), &child.wait_with_output().expect("wait for ip"));
     }
 
+    /// Adds an address that can be used at once. Without `nodad`, an IPv6 address is tentative until a kernel worker has
+    /// looked at it, even where duplicate detection is off.
+    #[track_caller]
+    pub fn add_address(&self, address: IpAddr, link: &str) {
+        self.ip(&format!("address add {address} dev {link} {}", if address.is_ipv6() { "nodad" } else { "" }));
+    }
+
     /// Starts a program in the background. Its log is shown if the test fails.
     #[track_caller]
     pub fn spawn(&self, program: impl AsRef<Path>, arguments: &[impl AsRef<OsStr>]) -> Process {
