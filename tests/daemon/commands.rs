@@ -46,9 +46,7 @@ fn the_demo_prints_commands_that_work_follows_edits_and_touches_nothing_else() {
         scene.serve_web(&[&scene.a]);
         scene.start("nftables").stop();
         let kernel = || {
-            // Without the time that an element has left, which runs down by itself.
-            let rules = scene.node.run("nft", &["--stateless", "list", "ruleset"]);
-            (rules, scene.node.run("ip", &["route", "show", "table", "local"]))
+            (scene.node.run("nft", &["list", "ruleset"]), scene.node.run("ip", &["route", "show", "table", "local"]))
         };
         let before = kernel();
 

@@ -1,9 +1,12 @@
 //! The sockets and routes of userspace mode.
 
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use portolan_lab::{Addresses, Outcome, Probe, Process, Protocol, Service, json, sealed, wait_for, wait_until};
+use portolan_lab::dns::{self, RecordType};
+use portolan_lab::{
+    Addresses, NodeObject, Outcome, Probe, Process, Protocol, Service, json, sealed, wait_for, wait_until,
+};
 
 use crate::stage::{
     PORTOLAN, Stage, TARGET_PORT, config, frontend, listen, open_files, routing, service, wait_for_outcome,
@@ -126,6 +129,37 @@ fn what_sockets_cannot_do_is_said_by_service() {
         daemon.wait_for_log("Service shop/edge: despite externalTrafficPolicy: Local, its backends see the node");
         assert_eq!(daemon.log().matches("shop/edge").count(), 1);
         stage.wait_for_backend(frontend(20), "one");
+    });
+}
+
+#[test]
+fn a_tentative_address_is_no_source_for_the_routes_of_dns_and_frontends() {
+    sealed(|lab| {
+        let stage = Stage::new(lab);
+        // As a container runtime's idle bridge: without a carrier, duplicate detection never ends.
+        stage.node.ip("link add idle type veth peer name unplugged");
+        stage.node.sysctl("net.ipv6.conf.idle.accept_dad", "1");
+        // It sorts before the host's other addresses, and the Node lists it, so it is the first choice twice over.
+        let tentative: IpAddr = "2001:db8::1".parse().unwrap();
+        stage.node.ip(&format!("link set idle up\naddress add {tentative}/64 dev idle"));
+        let listed = [stage.node.addresses().v4, tentative];
+        stage.cluster.apply(NodeObject::new(stage.node.name()).addresses("InternalIP", listed));
+        stage.cluster.apply(Service::kube_dns());
+        stage.serve_from(&service("web", 20), &[&stage.one]);
+
+        let _daemon = stage.start("userspace", json!({}));
+        let (web, server) = (Addresses::cluster_ip(20).v6, Addresses::CLUSTER_DNS.v6);
+        stage.wait_for_backend((web, 80).into(), "one");
+        let reply = stage.node.dns_query(server, "web.shop.svc.cluster.local", RecordType::AAAA);
+        assert_eq!(dns::addresses(&reply.unwrap()), [web].into());
+        assert!(stage.node.run("ip", &["address", "show", "tentative"]).contains(&tentative.to_string()));
+
+        stage.node.ip("link set unplugged up");
+        wait_for("every route to have the Node's address as its source", || {
+            let routes = stage.node.run("ip", &["-6", "route", "show", "table", "all", "proto", "80"]);
+            let has_source = |route: &str| route.contains(&format!(" src {tentative} "));
+            if routes.contains(&server.to_string()) && routes.lines().all(has_source) { Ok(()) } else { Err(routes) }
+        });
     });
 }
 

@@ -11,7 +11,7 @@ use self::lease::Lease;
 use self::table::{Detour, Diversion, Interception, others_intercept};
 use crate::error::Error;
 use crate::kernel::conntrack::sweep_backends;
-use crate::kernel::routes::{LocalRoutes, Owner, host_addresses};
+use crate::kernel::routes::{LinkAddresses, LocalRoutes, Owner};
 
 /// The routes stay when it is dropped, for a successor. The rules go with it.
 #[derive(Default)]
@@ -19,13 +19,21 @@ pub struct DnsAddresses {
     interception: Option<Interception>,
     lease: Option<Lease>,
     held: Vec<IpAddr>,
-    routed: Option<(LocalRoutes, Vec<IpAddr>)>,
+    routed: Option<Routed>,
+}
+
+struct Routed {
+    routes: LocalRoutes,
+    addresses: Vec<IpAddr>,
+    node_addresses: Vec<IpAddr>,
+    /// The Node's addresses that were still tentative, and so could not be the source.
+    awaited: Vec<IpAddr>,
 }
 
 impl DnsAddresses {
     /// Its rules apply only while the lease is renewed.
     pub fn leased(lease: Lease) -> Self {
-        Self { lease: Some(lease), ..Self::default() }
+        Self { interception: None, lease: Some(lease), held: Vec::new(), routed: None }
     }
 
     /// From the next [`Self::divert`] on, these addresses stay diverted without the lease. It is for those that nobody
@@ -38,21 +46,32 @@ impl DnsAddresses {
     /// which a backend on another node must be able to answer while we are down.
     pub fn route(&mut self, addresses: &[IpAddr], node_addresses: &[IpAddr]) -> Result<(), Error> {
         self.routed = None;
-        let own = host_addresses().map_err(Error::when("cannot list this host's addresses"))?;
+        let LinkAddresses { all: own, sources } = own_addresses()?;
         let mut routes = remove_routes_except(addresses)?;
         for &address in addresses.iter().filter(|address| !address.is_loopback() && !own.contains(address)) {
             let usable = |source: &&IpAddr| {
                 let link_local = matches!(source, IpAddr::V6(source) if source.is_unicast_link_local());
                 Family::of(**source) == Family::of(address)
-                    && own.contains(source)
+                    && sources.contains(source)
                     && !source.is_loopback()
                     && !link_local
             };
             let source = node_addresses.iter().chain(&own).find(usable).copied();
             routes.add(address, source).map_err(Error::when(format!("cannot add a local route for {address}")))?;
         }
-        self.routed = Some((routes, addresses.to_vec()));
+        let awaited = node_addresses.iter().copied().filter(|ip| own.contains(ip) && !sources.contains(ip)).collect();
+        self.routed =
+            Some(Routed { routes, addresses: addresses.to_vec(), node_addresses: node_addresses.to_vec(), awaited });
         Ok(())
+    }
+
+    /// Repeats [`Self::route`] if an address of the Node that was tentative then can now be the source.
+    pub fn follow_sources(&mut self) -> Result<(), Error> {
+        let Some(routed) = self.routed.as_ref().filter(|routed| !routed.awaited.is_empty()) else { return Ok(()) };
+        if !own_addresses()?.sources.iter().any(|ip| routed.awaited.contains(ip)) {
+            return Ok(());
+        }
+        self.route(&routed.addresses.clone(), &routed.node_addresses.clone())
     }
 
     /// The addresses that this or an earlier daemon has made local.
@@ -67,7 +86,9 @@ impl DnsAddresses {
 
     /// Whether an address has lost its route since [`Self::route`].
     pub fn has_drifted(&mut self) -> bool {
-        self.routed.as_mut().is_some_and(|(routes, addresses)| !addresses.iter().all(|it| routes.is_local(*it)))
+        self.routed
+            .as_mut()
+            .is_some_and(|Routed { routes, addresses, .. }| !addresses.iter().all(|it| routes.is_local(*it)))
     }
 
     /// Diverts exactly these addresses. It fails on a kernel without nftables, where routes have to do alone.
@@ -82,16 +103,28 @@ impl DnsAddresses {
             None => self.interception.insert(Interception::open()?),
             Some(interception) => interception,
         };
-        let Some(lease) = &self.lease else { return interception.set(diversions, detours, false, &[]) };
-        let covered = lease.cover(diversions);
-        covered.map_err(Error::when("cannot open a socket to renew the lease on a DNS address"))?;
-        interception.set(diversions, detours, true, &self.held).inspect(|()| lease.renew())
+        let Some(lease) = &self.lease else { return interception.set(diversions, detours, None, &[]) };
+        interception.set(diversions, detours, Some(lease), &self.held)
     }
 
     /// Removes the rules, and leaves the routes.
     pub fn stop_diverting(&mut self) {
+        // First, since only our rules keep a renewal from conntrack and from the listener.
+        if let Some(lease) = &self.lease {
+            lease.leave();
+        }
         self.interception = None;
     }
+}
+
+impl Drop for DnsAddresses {
+    fn drop(&mut self) {
+        self.stop_diverting();
+    }
+}
+
+fn own_addresses() -> Result<LinkAddresses, Error> {
+    LinkAddresses::of_host().map_err(Error::when("cannot list this host's addresses"))
 }
 
 /// Removes the conntrack entries that lead to the listeners of a DNS pod which has ended.

@@ -10,7 +10,7 @@ use netlink_packet_netfilter::nftables::InetHookNumber::{LocalIn, LocalOut, Post
 use netlink_packet_netfilter::nftables::{NfTablesMessage, TableMessage};
 use portolan_common::model::{Family, Protocol};
 
-use super::lease;
+use super::lease::{self, Lease};
 use crate::error::Error;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::nftables::rule::{CT_STATE_NEW, CT_STATUS_DNAT, Chain, Field, Rule};
@@ -75,9 +75,10 @@ impl Interception {
         &mut self,
         diversions: &[Diversion],
         detours: &[(SocketAddr, Detour)],
-        leased: bool,
+        lease: Option<&Lease>,
         held: &[IpAddr],
     ) -> Result<(), Error> {
+        let leased = lease.is_some();
         // Named for the socket, since an old and a new daemon each have one while they overlap.
         let table = format!("{TABLE_PREFIX}{}", self.netlink.port());
         for family in Family::ALL {
@@ -101,7 +102,11 @@ impl Interception {
                     transaction.add_chains(chains(family, &wanted, detours, Options { leased, held, has_policies }));
                 }
             }
-            transaction.commit(&mut self.netlink)?;
+            let commit = || transaction.commit(&mut self.netlink);
+            match lease {
+                Some(lease) => lease.cover(family, &wanted, commit)?,
+                None => commit()?,
+            }
             self.families.retain(|other| *other != family);
             self.families.extend((!wanted.is_empty()).then_some(family));
         }

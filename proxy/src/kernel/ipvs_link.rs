@@ -60,7 +60,7 @@ pub fn delete() -> io::Result<()> {
 /// Those that kube-proxy has put there: one for each frontend.
 pub fn addresses() -> io::Result<Vec<IpAddr>> {
     let Ok(index) = if_nametoindex(KUBE_IPVS_LINK) else { return Ok(Vec::new()) };
-    let mut addresses = link_addresses(|link| link == index)?;
+    let mut addresses = link_addresses(|link| link == index)?.all;
     addresses.retain(|address| !matches!(address, IpAddr::V6(address) if address.is_unicast_link_local()));
     addresses.retain(|address| *address != LAST_ADDRESS);
     Ok(addresses)

@@ -141,7 +141,7 @@ mod tests {
 
             let address = (Addresses::CLUSTER_DNS.v4, 53).into();
             let diversion = Diversion { address, listening_port: 53, outranks: true, other_ports: Vec::new() };
-            interception.set(&[diversion], &[], true, &[]).expect("a commit");
+            interception.set(&[diversion], &[], None, &[]).expect("a commit");
             assert_eq!(foreign_commits(&mut netlink), Some(before));
 
             host.run("nft", &["add table ip other"]);

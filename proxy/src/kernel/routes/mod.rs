@@ -11,7 +11,7 @@ use std::io;
 use std::net::IpAddr;
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE, NetlinkDeserializable, NetlinkHeader};
-use netlink_packet_route::address::{AddressAttribute, AddressMessage};
+use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteScope, RouteType};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use netlink_sys::protocols::NETLINK_ROUTE;
@@ -192,12 +192,27 @@ impl NetlinkDeserializable for OurRoute {
 ///
 /// Those that kube-proxy's IPVS mode has put on its link are Services' and not the host's, and will be removed.
 pub fn host_addresses() -> io::Result<Vec<IpAddr>> {
-    let kube_proxys = nix::net::if_::if_nametoindex(KUBE_IPVS_LINK).ok();
-    link_addresses(|link| Some(link) != kube_proxys)
+    Ok(LinkAddresses::of_host()?.all)
 }
 
-/// The addresses on the links with these indexes. Sorted.
-pub(crate) fn link_addresses(wanted: impl Fn(u32) -> bool) -> io::Result<Vec<IpAddr>> {
+/// The addresses on some links. Both lists are sorted.
+pub(crate) struct LinkAddresses {
+    pub all: Vec<IpAddr>,
+    /// Those that the kernel takes as a route's source. It refuses an IPv6 address that is tentative, which on a link
+    /// without a carrier lasts for ever.
+    pub sources: Vec<IpAddr>,
+}
+
+impl LinkAddresses {
+    /// The links of [`host_addresses`].
+    pub fn of_host() -> io::Result<Self> {
+        let kube_proxys = nix::net::if_::if_nametoindex(KUBE_IPVS_LINK).ok();
+        link_addresses(|link| Some(link) != kube_proxys)
+    }
+}
+
+/// The addresses on the links with these indexes.
+pub(crate) fn link_addresses(wanted: impl Fn(u32) -> bool) -> io::Result<LinkAddresses> {
     let request = RouteNetlinkMessage::GetAddress(AddressMessage::default());
     let mut addresses = dump(&mut Netlink::open(NETLINK_ROUTE)?, &request, |Lenient(reply)| {
         let RouteNetlinkMessage::NewAddress(message) = reply else { return None };
@@ -205,15 +220,19 @@ pub(crate) fn link_addresses(wanted: impl Fn(u32) -> bool) -> io::Result<Vec<IpA
             return None;
         }
         // On a point-to-point link `Address` is the peer, and `Local` is ours.
-        message.attributes.iter().fold(None, |found, attribute| match attribute {
+        let ip = message.attributes.iter().fold(None, |found, attribute| match attribute {
             AddressAttribute::Local(ip) => Some(*ip),
             AddressAttribute::Address(ip) => found.or(Some(*ip)),
             _ => found,
-        })
+        })?;
+        Some((ip, message.header.flags.contains(AddressHeaderFlags::Tentative)))
     })?;
     addresses.sort_unstable();
-    addresses.dedup();
-    Ok(addresses)
+    addresses.dedup_by_key(|(ip, _)| *ip);
+    Ok(LinkAddresses {
+        all: addresses.iter().map(|(ip, _)| *ip).collect(),
+        sources: addresses.iter().filter(|(_, is_tentative)| !is_tentative).map(|(ip, _)| *ip).collect(),
+    })
 }
 
 /// Starts again if the kernel's tables change meanwhile, as they do whenever a pod starts.
