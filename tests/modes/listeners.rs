@@ -142,24 +142,40 @@ fn a_tentative_address_is_no_source_for_the_routes_of_dns_and_frontends() {
         // It sorts before the host's other addresses, and the Node lists it, so it is the first choice twice over.
         let tentative: IpAddr = "2001:db8::1".parse().unwrap();
         stage.node.ip(&format!("link set idle up\naddress add {tentative}/64 dev idle"));
+        let (web, server) = (Addresses::cluster_ip(20).v6, Addresses::CLUSTER_DNS.v6);
+        // Nor does a tentative address bring in any packets, so this one needs its route as well.
+        stage.node.ip(&format!("address add {server}/128 dev idle"));
         let listed = [stage.node.addresses().v4, tentative];
         stage.cluster.apply(NodeObject::new(stage.node.name()).addresses("InternalIP", listed));
         stage.cluster.apply(Service::kube_dns());
         stage.serve_from(&service("web", 20), &[&stage.one]);
 
         let _daemon = stage.start("userspace", json!({}));
-        let (web, server) = (Addresses::cluster_ip(20).v6, Addresses::CLUSTER_DNS.v6);
         stage.wait_for_backend((web, 80).into(), "one");
         let reply = stage.node.dns_query(server, "web.shop.svc.cluster.local", RecordType::AAAA);
         assert_eq!(dns::addresses(&reply.unwrap()), [web].into());
         assert!(stage.node.run("ip", &["address", "show", "tentative"]).contains(&tentative.to_string()));
 
-        stage.node.ip("link set unplugged up");
-        wait_for("every route to have the Node's address as its source", || {
-            let routes = stage.node.run("ip", &["-6", "route", "show", "table", "all", "proto", "80"]);
-            let has_source = |route: &str| route.contains(&format!(" src {tentative} "));
-            if routes.contains(&server.to_string()) && routes.lines().all(has_source) { Ok(()) } else { Err(routes) }
+        let routes = || stage.node.run("ip", &["-6", "route", "show", "table", "all", "proto", "80"]);
+        let has_source = |route: &str| route.contains(&format!(" src {tentative} "));
+        let wait_for_source = || {
+            wait_for("every route to have the Node's address as its source", || match routes() {
+                routes if routes.contains(&server.to_string()) && routes.lines().all(has_source) => Ok(()),
+                routes => Err(routes),
+            });
+        };
+        stage.node.ip(&format!("address delete {server}/128 dev idle\nlink set unplugged up"));
+        wait_for_source();
+
+        stage.node.ip(&format!("address delete {tentative}/64 dev idle"));
+        wait_until("the frontend to have another source", || {
+            routes()
+                .lines()
+                .any(|route| route.contains(&web.to_string()) && route.contains(" src ") && !has_source(route))
         });
+        assert!(!routes().lines().any(has_source));
+        stage.node.add_address(tentative, "idle");
+        wait_for_source();
     });
 }
 

@@ -26,8 +26,6 @@ struct Routed {
     routes: LocalRoutes,
     addresses: Vec<IpAddr>,
     node_addresses: Vec<IpAddr>,
-    /// The Node's addresses that were still tentative, and so could not be the source.
-    awaited: Vec<IpAddr>,
 }
 
 impl DnsAddresses {
@@ -46,32 +44,27 @@ impl DnsAddresses {
     /// which a backend on another node must be able to answer while we are down.
     pub fn route(&mut self, addresses: &[IpAddr], node_addresses: &[IpAddr]) -> Result<(), Error> {
         self.routed = None;
-        let LinkAddresses { all: own, sources } = own_addresses()?;
+        let own = LinkAddresses::of_host().map_err(Error::when("cannot list this host's addresses"))?.usable;
         let mut routes = remove_routes_except(addresses)?;
         for &address in addresses.iter().filter(|address| !address.is_loopback() && !own.contains(address)) {
-            let usable = |source: &&IpAddr| {
-                let link_local = matches!(source, IpAddr::V6(source) if source.is_unicast_link_local());
-                Family::of(**source) == Family::of(address)
-                    && sources.contains(source)
-                    && !source.is_loopback()
-                    && !link_local
-            };
-            let source = node_addresses.iter().chain(&own).find(usable).copied();
+            let mut candidates = node_addresses.iter().chain(&own).copied();
+            let source = candidates.find(|source| own.contains(source) && suits(*source, address));
             routes.add(address, source).map_err(Error::when(format!("cannot add a local route for {address}")))?;
         }
-        let awaited = node_addresses.iter().copied().filter(|ip| own.contains(ip) && !sources.contains(ip)).collect();
-        self.routed =
-            Some(Routed { routes, addresses: addresses.to_vec(), node_addresses: node_addresses.to_vec(), awaited });
+        self.routed = Some(Routed { routes, addresses: addresses.to_vec(), node_addresses: node_addresses.to_vec() });
         Ok(())
     }
 
-    /// Repeats [`Self::route`] if an address of the Node that was tentative then can now be the source.
-    pub fn follow_sources(&mut self) -> Result<(), Error> {
-        let Some(routed) = self.routed.as_ref().filter(|routed| !routed.awaited.is_empty()) else { return Ok(()) };
-        if !own_addresses()?.sources.iter().any(|ip| routed.awaited.contains(ip)) {
-            return Ok(());
+    /// Gives each route an address of the Node as its source, if it has none and one has become usable.
+    pub fn follow_sources(&mut self) {
+        let Some(Routed { routes, addresses, node_addresses }) = &mut self.routed else { return };
+        for &address in &*addresses {
+            let wanted: Vec<_> = node_addresses.iter().copied().filter(|source| suits(*source, address)).collect();
+            if !wanted.is_empty() && routes.lacks_source(address, &wanted) {
+                // The kernel refuses one that is missing or tentative, and keeps the route as it is.
+                let _ = wanted.into_iter().any(|source| routes.add(address, Some(source)).is_ok());
+            }
         }
-        self.route(&routed.addresses.clone(), &routed.node_addresses.clone())
     }
 
     /// The addresses that this or an earlier daemon has made local.
@@ -123,8 +116,10 @@ impl Drop for DnsAddresses {
     }
 }
 
-fn own_addresses() -> Result<LinkAddresses, Error> {
-    LinkAddresses::of_host().map_err(Error::when("cannot list this host's addresses"))
+/// Whether `source` is of a kind from which the host can ask `address`, wherever the query is then sent.
+fn suits(source: IpAddr, address: IpAddr) -> bool {
+    let link_local = matches!(source, IpAddr::V6(source) if source.is_unicast_link_local());
+    Family::of(source) == Family::of(address) && !source.is_loopback() && !link_local
 }
 
 /// Removes the conntrack entries that lead to the listeners of a DNS pod which has ended.

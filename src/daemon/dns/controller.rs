@@ -59,7 +59,7 @@ pub trait Bind: Send + 'static {
     /// Answers on exactly these addresses, as far as it can.
     fn bind(&mut self, wanted: &Wanted) -> Bound;
 
-    /// Whether an address has lost its route.
+    /// Whether an address has lost its route. It is asked at each tick, and also keeps the routes' sources current.
     fn has_drifted(&mut self) -> bool;
 
     /// Stops answering, but keeps the rules: if our successor dies, queries wait in the sockets until we are back.

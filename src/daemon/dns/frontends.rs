@@ -58,8 +58,8 @@ impl Bind for Frontends {
     }
 
     fn has_drifted(&mut self) -> bool {
-        // After a failure, the next bind writes the routes or says why it cannot.
-        self.kernel.follow_sources().is_err() || self.kernel.has_drifted()
+        self.kernel.follow_sources();
+        self.kernel.has_drifted()
     }
 
     fn pause(&mut self) {

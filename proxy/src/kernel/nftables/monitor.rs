@@ -129,6 +129,7 @@ mod tests {
     use portolan_lab::{Addresses, sealed};
 
     use super::*;
+    use crate::dns_intercept::lease::Lease;
     use crate::dns_intercept::table::{Diversion, Interception};
 
     #[test]
@@ -141,7 +142,7 @@ mod tests {
 
             let address = (Addresses::CLUSTER_DNS.v4, 53).into();
             let diversion = Diversion { address, listening_port: 53, outranks: true, other_ports: Vec::new() };
-            interception.set(&[diversion], &[], None, &[]).expect("a commit");
+            interception.set(&[diversion], &[], Some(&Lease::default()), &[]).expect("a commit");
             assert_eq!(foreign_commits(&mut netlink), Some(before));
 
             host.run("nft", &["add table ip other"]);

@@ -39,7 +39,7 @@ pub(crate) struct HostAddresses {
 
 impl HostAddresses {
     pub fn read(host: &Host) -> Result<Self, Error> {
-        let LinkAddresses { all: own, sources } =
+        let LinkAddresses { all: own, usable: settled } =
             LinkAddresses::of_host().map_err(Error::when("cannot list this host's addresses"))?;
         let usable = own.iter().copied().filter(|ip| {
             let needs_link = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
@@ -48,7 +48,7 @@ impl HostAddresses {
         });
         let node_ports = usable.clone().filter(|ip| host.serves_node_ports_on(*ip)).collect();
         let candidates = host.node_addresses.iter().copied().chain(usable.filter(|ip| !ip.is_loopback()));
-        let sources = candidates.filter(|ip| sources.binary_search(ip).is_ok()).collect();
+        let sources = candidates.filter(|ip| settled.binary_search(ip).is_ok()).collect();
         Ok(Self { own, node_ports, dns: host.dns.clone(), sources })
     }
 

@@ -12,7 +12,7 @@ use std::net::IpAddr;
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE, NetlinkDeserializable, NetlinkHeader};
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
-use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteScope, RouteType};
+use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteScope, RouteType};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use netlink_sys::protocols::NETLINK_ROUTE;
 use portolan_common::model::Family;
@@ -85,12 +85,28 @@ impl LocalRoutes {
 
     /// Whether the kernel takes packets for `address` in, by anyone's route. It costs one look-up, unlike a list.
     pub fn is_local(&mut self, address: IpAddr) -> bool {
+        self.look_up(address, RouteFlags::empty()).is_some_and(|route| route.header.kind == RouteType::Local)
+    }
+
+    /// Whether packets for `address` take the owner's route, and its source is none of `sources`. One look-up too.
+    pub fn lacks_source(&mut self, address: IpAddr, sources: &[IpAddr]) -> bool {
+        self.look_up(address, RouteFlags::FibMatch).is_some_and(|route| {
+            let has = |attribute| route.attributes.contains(&attribute);
+            has(RouteAttribute::Priority(self.owner.metric()))
+                && !sources.iter().any(|&source| has(RouteAttribute::PrefSource(source.into())))
+        })
+    }
+
+    fn look_up(&mut self, address: IpAddr, flags: RouteFlags) -> Option<RouteMessage> {
         let mut question = RouteMessage::default();
         question.header.address_family = address_family(Family::of(address));
         question.header.destination_prefix_length = if address.is_ipv4() { 32 } else { 128 };
+        question.header.flags = flags;
         question.attributes = vec![RouteAttribute::Destination(address.into())];
-        let answer = self.netlink.get(&RouteNetlinkMessage::GetRoute(question));
-        matches!(answer, Ok(RouteNetlinkMessage::NewRoute(route)) if route.header.kind == RouteType::Local)
+        match self.netlink.get(&RouteNetlinkMessage::GetRoute(question)) {
+            Ok(RouteNetlinkMessage::NewRoute(route)) => Some(route),
+            _ => None,
+        }
     }
 
     /// Puts the owner's routes on this link, those to come included. No address is without a route meanwhile.
@@ -198,9 +214,9 @@ pub fn host_addresses() -> io::Result<Vec<IpAddr>> {
 /// The addresses on some links. Both lists are sorted.
 pub(crate) struct LinkAddresses {
     pub all: Vec<IpAddr>,
-    /// Those that the kernel takes as a route's source. It refuses an IPv6 address that is tentative, which on a link
-    /// without a carrier lasts for ever.
-    pub sources: Vec<IpAddr>,
+    /// Without the IPv6 addresses that are tentative, which on a link without a carrier lasts for ever. The kernel takes
+    /// in no packet for those, and refuses them as a route's source.
+    pub usable: Vec<IpAddr>,
 }
 
 impl LinkAddresses {
@@ -231,7 +247,7 @@ pub(crate) fn link_addresses(wanted: impl Fn(u32) -> bool) -> io::Result<LinkAdd
     addresses.dedup_by_key(|(ip, _)| *ip);
     Ok(LinkAddresses {
         all: addresses.iter().map(|(ip, _)| *ip).collect(),
-        sources: addresses.iter().filter(|(_, is_tentative)| !is_tentative).map(|(ip, _)| *ip).collect(),
+        usable: addresses.iter().filter(|(_, is_tentative)| !is_tentative).map(|(ip, _)| *ip).collect(),
     })
 }
 
