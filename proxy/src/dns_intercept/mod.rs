@@ -11,7 +11,7 @@ use self::lease::Lease;
 use self::table::{Detour, Diversion, Interception, others_intercept};
 use crate::error::Error;
 use crate::kernel::conntrack::sweep_backends;
-use crate::kernel::routes::{LinkAddresses, LocalRoutes, Owner};
+use crate::kernel::routes::{LinkAddresses, LocalRoutes, Owner, needs_link};
 
 /// The routes stay when it is dropped, for a successor. The rules go with it.
 #[derive(Default)]
@@ -118,8 +118,7 @@ impl Drop for DnsAddresses {
 
 /// Whether `source` is of a kind from which the host can ask `address`, wherever the query is then sent.
 fn suits(source: IpAddr, address: IpAddr) -> bool {
-    let link_local = matches!(source, IpAddr::V6(source) if source.is_unicast_link_local());
-    Family::of(source) == Family::of(address) && !source.is_loopback() && !link_local
+    Family::of(source) == Family::of(address) && !source.is_loopback() && !needs_link(source)
 }
 
 /// Removes the conntrack entries that lead to the listeners of a DNS pod which has ended.

@@ -14,7 +14,7 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 use nix::net::if_::if_nametoindex;
 
 use crate::kernel::netlink::Netlink;
-use crate::kernel::routes::{KUBE_IPVS_LINK, link_addresses};
+use crate::kernel::routes::{KUBE_IPVS_LINK, link_addresses, needs_link};
 
 /// Tells our link from kube-proxy's.
 const ALIAS: &str = "Portolan";
@@ -61,7 +61,7 @@ pub fn delete() -> io::Result<()> {
 pub fn addresses() -> io::Result<Vec<IpAddr>> {
     let Ok(index) = if_nametoindex(KUBE_IPVS_LINK) else { return Ok(Vec::new()) };
     let mut addresses = link_addresses(|link| link == index)?.all;
-    addresses.retain(|address| !matches!(address, IpAddr::V6(address) if address.is_unicast_link_local()));
+    addresses.retain(|address| !needs_link(*address));
     addresses.retain(|address| *address != LAST_ADDRESS);
     Ok(addresses)
 }

@@ -10,7 +10,7 @@ use portolan_common::model::Family;
 
 use super::monitor::Monitor;
 use super::rules::PortRule;
-use super::{LOCAL_TABLE, LinkAddresses, LocalRoutes, Owner};
+use super::{LOCAL_TABLE, LinkAddresses, LocalRoutes, Owner, needs_link};
 use crate::error::Error;
 use crate::kernel::Drift;
 use crate::plan::{Address, Frontend, FrontendKind, Host};
@@ -39,16 +39,15 @@ pub(crate) struct HostAddresses {
 
 impl HostAddresses {
     pub fn read(host: &Host) -> Result<Self, Error> {
-        let LinkAddresses { all: own, usable: settled } =
+        let LinkAddresses { all: own, usable } =
             LinkAddresses::of_host().map_err(Error::when("cannot list this host's addresses"))?;
-        let usable = own.iter().copied().filter(|ip| {
-            let needs_link = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let eligible = own.iter().copied().filter(|ip| {
             // NodeLocal DNSCache puts a ClusterIP on a link.
-            !needs_link && !host.service_cidrs.iter().any(|range| range.contains(ip))
+            !needs_link(*ip) && !host.service_cidrs.iter().any(|range| range.contains(ip))
         });
-        let node_ports = usable.clone().filter(|ip| host.serves_node_ports_on(*ip)).collect();
-        let candidates = host.node_addresses.iter().copied().chain(usable.filter(|ip| !ip.is_loopback()));
-        let sources = candidates.filter(|ip| settled.binary_search(ip).is_ok()).collect();
+        let node_ports = eligible.clone().filter(|ip| host.serves_node_ports_on(*ip)).collect();
+        let candidates = host.node_addresses.iter().copied().chain(eligible.filter(|ip| !ip.is_loopback()));
+        let sources = candidates.filter(|ip| usable.binary_search(ip).is_ok()).collect();
         Ok(Self { own, node_ports, dns: host.dns.clone(), sources })
     }
 

@@ -251,6 +251,11 @@ pub(crate) fn link_addresses(wanted: impl Fn(u32) -> bool) -> io::Result<LinkAdd
     })
 }
 
+/// Whether it is an IPv6 link-local address, which means nothing without the name of a link.
+pub(crate) fn needs_link(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
+}
+
 /// Starts again if the kernel's tables change meanwhile, as they do whenever a pod starts.
 pub(crate) fn dump<R: NetlinkDeserializable, T>(
     netlink: &mut Netlink,
